@@ -1,0 +1,1 @@
+"""Mathematics only. The same formulas run under XLA and inside the kernels."""

@@ -1,0 +1,37 @@
+"""How a formula that couples the classes of an example sees that example.
+
+Under XLA a tile is the whole array. In a kernel each `max` and `sum` is one sweep
+over a row held on chip.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+# The operands that have a class axis. A tile holds these, and "column": the class index.
+PER_CLASS = frozenset({"predictions", "labels", "targets", "class_weights", "class_mask"})
+
+Tile = dict[str, Array]
+# Given each term's cotangent: for each operand, the gradient of one tile.
+Slopes = Callable[[Array], dict[str, Callable[[Tile], Array]]]
+
+
+class Row(Protocol):
+    names: frozenset[str]
+    size: int
+
+    def max(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
+        """Maxima over the classes. They carry no gradient."""
+
+    def sum(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
+        """Sums over the classes."""
+
+    def at(self, index: Array) -> Tile:
+        """The operands at one class. An index out of range reads the nearest class."""
+
+
+def unmasked(tile: Tile, value: Array, otherwise: float = 0.0) -> Array:
+    """`value`, with `otherwise` in the classes that `where` masks."""
+    return jnp.where(tile["class_mask"], value, otherwise) if "class_mask" in tile else value

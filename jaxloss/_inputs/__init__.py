@@ -1,0 +1,1 @@
+"""What users pass in: conversion, shapes, value checks and their messages."""

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels: tiles and memory, no mathematics. Imported on first use."""

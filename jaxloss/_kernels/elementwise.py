@@ -1,0 +1,126 @@
+"""Streams any elementwise formula: its value and gradient in one pass over memory."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss import _positives
+from jaxloss._job import Job, Operands, formula_operands, scaled, slope_dtype, weigh
+from jaxloss._kernels import geometry
+from jaxloss._kernels.intrinsics import fast_divide
+from jaxloss._kernels.launch import Refs, launch
+from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
+
+
+def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
+    shape = operands["predictions"].shape
+    column_axes = geometry.column_axes(job, operands)
+    if math.prod(shape[len(shape) - column_axes :]) < geometry.MIN_WIDTH:
+        sums, slopes = _as_one_row(job, operands, wanted)
+    else:
+        sums, slopes = _stream(job, operands, wanted, column_axes)
+    return scaled(sums.sum(job.sum_axes, keepdims=True), operands), slopes
+
+
+def _as_one_row(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
+    """Rows too narrow for a tile: spell out the broadcasts, and leave the sums to XLA."""
+    shape, size = operands["predictions"].shape, operands["predictions"].size
+    operands = dict(operands)
+    if "positives" in operands:
+        operands["labels"] = _positives.dense(operands.pop("positives"), shape)
+
+    def flat(name: str, value: Array) -> Array:
+        if value.size == 1 and name != "predictions":
+            return value.reshape(1)
+        return jnp.pad(jnp.broadcast_to(value, shape).ravel(), (0, max(0, geometry.MIN_WIDTH - size)))
+
+    operands = {name: flat(name, value) for name, value in operands.items()}
+    outputs = _stream(dataclasses.replace(job, sum_axes=()), operands, wanted, 1)
+    return jax.tree.map(lambda output: output[:size].reshape(shape), outputs)
+
+
+def _stream(
+    job: Job, operands: Operands, wanted: frozenset[str], column_axes: int
+) -> tuple[Array, Operands]:
+    """Weighted terms, summed along the rows if the job sums there, and scaled slopes."""
+    predictions = operands["predictions"]
+    width = math.prod(predictions.shape[-column_axes:])
+    cut = geometry.streaming_cut(width, predictions.itemsize)
+    table = Table(job, operands, column_axes, cut)
+    sums_rows = any(a in job.sum_axes and predictions.shape[a] > 1 for a in range(-column_axes, 0))
+
+    def elementwise(index: Array, refs: Refs, outputs: Refs, _: Refs) -> None:
+        tiles = RowTiles(table, refs, lax.div(index, cut.blocks), lax.rem(index, cut.blocks))
+        per_row = tiles.per_row()
+        keep = per_row.pop("where", None)
+        factor = cotangent(per_row)
+
+        def process(span: Span) -> Array:
+            tile = {name: tiles.load(name, span) for name in table.per_column}
+            arguments = formula_operands(per_row | tile)
+            if "positives" in refs:
+                arguments["labels"] = _marks(tiles, span)
+            terms, slopes = job.formula(**arguments, divide=fast_divide(span.layout))
+            terms = weigh(terms, tile)
+            if wanted:
+                slopes *= factor * cotangent(tile)
+                slopes = jnp.where(tile["where"], slopes, 0.0) if "where" in tile else slopes
+                tiles.store(outputs["slopes"], span, slopes)
+            if not sums_rows:
+                tiles.store(outputs["terms"], span, weigh(terms, per_row))
+            return span.counted(terms)
+
+        def work() -> Array:
+            sums = tiles.span(0).filled(0.0)
+            sums = lax.fori_loop(0, tiles.steps, lambda i, s: s + process(tiles.span(i)), sums)
+            total = sums.sum()
+            if cut.ragged:
+                total += lax.cond(
+                    tiles.block == 0,
+                    lambda: jnp.add(*map(process, tiles.edges())).sum(),
+                    lambda: jnp.float32(0),
+                )
+            return weigh(total, per_row)
+
+        def skip() -> Array:
+            for name in sorted(outputs.keys() - {"sums"}):
+                tiles.clear(outputs[name])
+            return jnp.float32(0)
+
+        total = work() if keep is None else lax.cond(keep, work, skip)
+        if sums_rows:
+            outputs["sums"][index] = total
+
+    grid, matrix = table.rows * cut.blocks, (table.rows, width)
+    types = {"sums": ((grid,), job.dtype)} if sums_rows else {"terms": (matrix, job.dtype)}
+    if wanted:
+        types["slopes"] = (matrix, slope_dtype(predictions.dtype))
+    types = {name: jax.ShapeDtypeStruct(*type_) for name, type_ in types.items()}
+    found = launch(elementwise, table.matrices, types, grid=grid)
+    if sums_rows:
+        sums = found["sums"].reshape(table.rows, -1).sum(1)
+        sums = sums.reshape(table.row_shape + (1,) * column_axes)
+    else:
+        sums = found["terms"].reshape(predictions.shape)
+    return sums, {name: found["slopes"].reshape(predictions.shape) for name in wanted}
+
+
+def _marks(tiles: RowTiles, span: Span) -> Array:
+    """The labels of a tile. Only the indices that fall inside it cost vector work."""
+    ref, row = tiles.refs["positives"], tiles.row_of("positives")
+    slots, stop = ref.shape[1], span.start + span.size
+    bounds: list[Any] = [0, slots]
+    if _positives.is_searched(slots):
+        ends = (jnp.int32(span.start), jnp.int32(stop))
+        bounds = [_positives.count_below(lambda slot: ref[row, slot], slots, end) for end in ends]
+
+    def mark(slot: Array, marks: Array) -> Array:
+        index = ref[row, slot]
+        inside = (index >= span.start) & (index < stop)
+        return lax.cond(inside, lambda: jnp.where(span.columns() == index, 1.0, marks), lambda: marks)
+
+    return lax.fori_loop(*bounds, mark, span.filled(0.0)) != 0

@@ -1,0 +1,1 @@
+"""The sigmoid loss of a last layer whose logits are never held whole."""

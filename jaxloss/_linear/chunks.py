@@ -1,0 +1,106 @@
+"""Walks the classes in chunks, computing the loss and every gradient as it goes.
+
+The operands are `features [B, D]`, `kernel [D, C]`, `positives [B, K]`, `weights [B]`,
+and optionally `bias [C]`, `pos_weight [C]` and a scalar `scale`. The loss is the weighted
+sum over examples and classes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss import _mesh
+from jaxloss._job import Operands, slope_dtype
+from jaxloss._kernels.geometry import LANES, ceil_div, round_up
+
+PER_CLASS = ("kernel", "bias", "pos_weight")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Some of the classes. The class axis of each operand is split in two: `[groups, size]`."""
+
+    operands: Operands
+    # The class in each column, or -2 in a column that another chunk counts.
+    columns: Array
+
+
+# A chunk's loss and slopes. Those of `features` leave out the factor `scale`.
+EvaluateChunk = Callable[[Chunk, frozenset[str]], tuple[Array, Operands]]
+
+
+def evaluate(
+    evaluate_chunk: EvaluateChunk,
+    operands: Operands,
+    wanted: frozenset[str],
+    *,
+    dtype: np.dtype,
+    max_classes: int,
+    groups: int = 1,
+) -> tuple[Array, Operands]:
+    """Each chunk takes the same window of `groups` equal parts of the classes.
+
+    If the compiler has split the classes over devices, every device thus has a share
+    of every chunk, and nothing moves.
+    """
+    width = operands["kernel"].shape[1] // groups
+    count = max(1, ceil_div(width, max(LANES, max_classes // groups // LANES * LANES)))
+    size = min(width, round_up(ceil_div(width, count), LANES))
+    count = ceil_div(width, size) if size else 1
+    per_class = {
+        name: value.reshape(*value.shape[:-1], groups, width)
+        for name, value in operands.items()
+        if name in PER_CLASS
+    }
+    # The slope of `scale` follows from that of `features`.
+    asked = wanted - {"scale"} | ({"features"} if "scale" in wanted else set())
+
+    def step(turn: Array, carried: tuple[Array, Operands]) -> tuple[Array, Operands]:
+        # The last chunk steps back to stay in bounds. It goes first, so that its
+        # neighbour overwrites the slopes of the columns they share.
+        first = (count - 1 - turn) * size
+        start = jnp.minimum(first, width - size)
+        window = start + jnp.arange(size, dtype=jnp.int32)[None]
+        columns = jnp.arange(groups, dtype=jnp.int32)[:, None] * width + window
+        parts = {k: lax.dynamic_slice_in_dim(v, start, size, -1) for k, v in per_class.items()}
+        if count * size != width:
+            bias = parts.get("bias", jnp.zeros(columns.shape, dtype))
+            parts["bias"] = jnp.where(window >= first, bias, -jnp.inf)
+            columns = jnp.where(window >= first, columns, -2)
+
+        value, found = evaluate_chunk(Chunk(operands | parts, columns), asked)
+        total, slopes = carried[0] + value, dict(carried[1])
+        for name, slope in slopes.items():
+            part = found[name].astype(slope.dtype)
+            if name in PER_CLASS:
+                slopes[name] = lax.dynamic_update_slice_in_dim(slope, part, start, -1)
+            else:
+                slopes[name] = slope + part
+        return total, slopes
+
+    def blank(name: str) -> Array:
+        if name not in PER_CLASS:
+            return jnp.zeros(operands[name].shape, dtype)
+        return lax.empty(per_class[name].shape, slope_dtype(operands[name].dtype))
+
+    axes = _mesh.varying_axes(*operands.values())
+    start = (jnp.zeros((), dtype), {name: blank(name) for name in asked})
+    start = jax.tree.map(lambda array: _mesh.varying(array, axes), start)
+    total, slopes = lax.scan(lambda carried, turn: (step(turn, carried), None), start, jnp.arange(count, dtype=jnp.int32))[0]
+
+    slopes = {name: slope.reshape(operands[name].shape) for name, slope in slopes.items()}
+    if "scale" in wanted:
+        slopes["scale"] = jnp.sum(slopes["features"] * operands["features"].astype(dtype))
+    if "scale" in operands and "features" in wanted:
+        slopes["features"] *= operands["scale"]
+    return total, {name: slopes[name].astype(slope_dtype(operands[name].dtype)) for name in wanted}
+
+
+def groups_for(operands: Operands) -> int:
+    """A number of groups that every even split of the classes over devices divides."""
+    return math.gcd(operands["kernel"].shape[1], _mesh.devices_unseen(operands.values()))

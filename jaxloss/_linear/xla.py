@@ -1,0 +1,73 @@
+"""One chunk of the last layer's loss, in plain `jax.numpy`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloss import _positives
+from jaxloss._formulas import sigmoid
+from jaxloss._formulas.numerics import times
+from jaxloss._job import Operands, slope_dtype
+from jaxloss._linear import chunks
+from jaxloss._xla import apart_on_cpu
+
+# What one chunk may allocate. A CPU is fastest when that stays in its cache.
+_CHUNK_BYTES = 256 * 2**20
+_CPU_CHUNK_BYTES = 8 * 2**20
+
+
+def evaluate(
+    dtype: np.dtype, precision: Any, operands: Operands, wanted: frozenset[str]
+) -> tuple[Array, Operands]:
+    (examples, depth), itemsize = operands["features"].shape, operands["kernel"].itemsize
+    if jax.export.is_symbolic_dim(examples):
+        examples = 4096
+    bytes_a_class = examples * (dtype.itemsize + itemsize) + depth * (dtype.itemsize + itemsize)
+    budget = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _CHUNK_BYTES
+    return chunks.evaluate(
+        partial(_evaluate_chunk, dtype, precision),
+        operands,
+        wanted,
+        dtype=dtype,
+        max_classes=budget // max(bytes_a_class, 1),
+        groups=chunks.groups_for(operands),
+    )
+
+
+def _evaluate_chunk(
+    dtype: np.dtype, precision: Any, chunk: chunks.Chunk, wanted: frozenset[str]
+) -> tuple[Array, Operands]:
+    operands = chunk.operands
+    features, kernel = operands["features"], operands["kernel"]
+    shared = features.dtype if features.dtype == kernel.dtype else dtype
+
+    def contract(subscripts: str, a: Array, b: Array, as_dtype: np.dtype) -> Array:
+        a, b = a.astype(as_dtype), b.astype(as_dtype)
+        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+
+    scale = operands.get("scale", 1.0)
+    logits = scale * contract("bd,dgc->bgc", features, kernel, shared)
+    if "bias" in operands:
+        logits += operands["bias"][None]
+    labels = _positives.marks(operands["positives"][:, None], chunk.columns[None])
+    pos_weight = operands["pos_weight"][None] if "pos_weight" in operands else None
+    terms, slopes = sigmoid.plain(logits, labels, pos_weight)
+    terms = apart_on_cpu(terms).sum((1, 2))
+    weights = operands["weights"][:, None, None]
+    slopes *= weights
+
+    def pos_weight_slope() -> Array:
+        return jnp.where(labels, times(weights, sigmoid.plain(logits, labels)[0]), 0.0).sum(0)
+
+    found = {
+        "features": lambda: contract("bgc,dgc->bd", slopes, kernel, slope_dtype(shared)),
+        "kernel": lambda: scale * contract("bd,bgc->dgc", features, slopes, slope_dtype(shared)),
+        "bias": lambda: slopes.sum(0),
+        "pos_weight": pos_weight_slope,
+        "weights": lambda: terms,
+    }
+    return times(operands["weights"], terms).sum(), {name: found[name]() for name in wanted}

@@ -1,0 +1,1 @@
+"""The public losses: signature, documentation, argument checks and one call down."""

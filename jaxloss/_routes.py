@@ -1,0 +1,74 @@
+"""Which jobs the elementwise and row kernels can take, and where they were measured to win."""
+
+import math
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss import _xla
+from jaxloss._dispatch import Routes
+from jaxloss._job import Job, Operands
+from jaxloss._kernels import geometry
+
+_KERNEL_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# Below these sizes a launch costs more than the kernel saves.
+_MIN_ELEMENTS = 2**23
+_MIN_WIDTH = 2048
+
+
+def for_job(job: Job) -> Routes:
+    return Routes(
+        xla=partial(_xla.evaluate, job),
+        kernel=partial(_kernel, job),
+        kernel_slopes=frozenset({"predictions", "targets"}),
+        obstacle=partial(_obstacle, job),
+        kernel_wins=partial(_kernel_wins, job),
+        batches=True,
+    )
+
+
+def _kernel(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
+    from jaxloss._kernels import elementwise, rows  # Importing Pallas takes a second.
+
+    return (elementwise if job.class_axis is None else rows).evaluate(job, operands, wanted)
+
+
+def _obstacle(job: Job, operands: Operands) -> str | None:
+    predictions = operands["predictions"]
+    if job.dtype != jnp.float32 or predictions.dtype not in _KERNEL_FLOATS:
+        found = predictions.dtype if job.dtype == jnp.float32 else job.dtype
+        return f"the kernels take float32, bfloat16 and float16, not {found}"
+    if job.class_axis is None:
+        width = _row_width(job, operands)
+        longest = predictions.size if width < geometry.MIN_WIDTH else width
+    elif job.class_shards:
+        return "the row kernel needs all of an example's classes on one device"
+    else:
+        longest = width = predictions.shape[job.class_axis]
+        if geometry.row_cut(operands, job.class_axis) is None:
+            return f"a row of {width} classes does not fit in a cluster's shared memory"
+    if max(longest, predictions.size // max(width, 1)) > geometry.MAX_INDEX:
+        return f"the kernels count rows and columns in 32 bits, too few for {predictions.shape}"
+    return None
+
+
+def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
+    predictions = operands["predictions"]
+    if predictions.size < _MIN_ELEMENTS or predictions.dtype == jnp.float16:
+        return False
+    width = _row_width(job, operands)
+    if width < _MIN_WIDTH or -1 not in job.sum_axes:
+        return False
+    # On ragged rows, an operand that rows share is copied once for each alignment.
+    shared = [value.size for value in operands.values() if width <= value.size < predictions.size]
+    if width % geometry.UNIT and max(shared, default=0) * 64 > predictions.size:
+        return False
+    return job.class_axis in (None, -1)
+
+
+def _row_width(job: Job, operands: Operands) -> int:
+    shape = operands["predictions"].shape
+    if job.class_axis is not None:
+        return shape[job.class_axis]
+    return math.prod(shape[len(shape) - geometry.column_axes(job, operands) :])

@@ -1,0 +1,159 @@
+"""Every loss under JAX's transformations."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalogue import LOSSES, VARIANTS, assert_close, over
+from jax.experimental import checkify
+from jax.test_util import check_grads
+
+import jaxloss
+
+
+@over(LOSSES + VARIANTS)
+def test_derivatives_to_second_order(loss, x64):
+    x, y = loss.draw((2, 3), np.float64)
+    weights = np.random.default_rng(4).uniform(0.5, 2, loss.term_shape(x.shape))
+    moving = {"x": x, "weights": weights}
+    if y.dtype.kind == "f":
+        moving["y"] = 0.1 + 0.8 * y  # Room for finite differences inside [0, 1].
+
+    @jax.jit
+    def function(moving):
+        options = {"weights": moving["weights"], "reduction": loss.reductions[0]}
+        return loss.function(moving["x"], moving.get("y", y), **options)
+
+    check_grads(function, (moving,), order=2, eps=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "labels", "options"),
+    [
+        (
+            jaxloss.sigmoid_binary_cross_entropy,
+            [[0, 1, 0.5], [1, 0, 0]],
+            {"pos_weight": [1.0, 2.0, 3.0], "label_smoothing": 0.1},
+        ),
+        (jaxloss.sigmoid_focal_loss, [[0, 1, 0.5], [1, 0, 0]], {"alpha": 0.3, "gamma": 1.5}),
+        (
+            jaxloss.softmax_cross_entropy_with_integer_labels,
+            [2, 0],
+            {"class_weights": [1.0, 2.0, 3.0], "label_smoothing": 0.1, "z_loss": 0.1},
+        ),
+        (jaxloss.softmax_kl_divergence, [[0, 1, -np.inf], [1, 0, 2]], {"temperature": 2.0}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_options_are_differentiable(function, labels, options, x64):
+    logits = jnp.array([[0.3, -1.0, 2.0], [0.0, 1.5, -0.5]])
+    options = {name: jnp.array(value) for name, value in (options | {"normalizer": 3.0}).items()}
+    total = jax.jit(lambda options: function(logits, labels, reduction="sum", **options))
+    check_grads(total, (options,), order=1)
+
+
+@over(LOSSES)
+def test_forward_mode_and_curvature_follow_the_rule(loss, implementation):
+    x, y = loss.draw((2, 5), implementation=implementation)
+    direction = np.random.default_rng(5).standard_normal(x.shape).astype(x.dtype)
+    total = partial(loss.on(implementation), reduction="sum")
+
+    @jax.jit
+    def changes(x):
+        first = jax.jvp(lambda x: total(x, y), (x,), (direction,))[1]
+        return first, jax.jvp(jax.grad(lambda x: total(x, y)), (x,), (direction,))[1]
+
+    def slope(step):
+        return loss.expected(x.astype(float) + step * direction.astype(float), y, "sum")[1](1)
+
+    first, second = changes(x)
+    tolerance = 3e-2 if x.itemsize == 2 else 1e-4
+    assert_close(first, (slope(0) * direction.astype(float)).sum(), tolerance)
+    assert_close(second, (slope(1e-6) - slope(-1e-6)) / 2e-6, tolerance)
+
+
+@over(LOSSES)
+def test_nested_vmap_with_any_in_axes(loss, path, implementation):
+    if (loss.name, path) == ("linear", "interpreted"):
+        pytest.skip("four launches of two kernels take the interpreter too long")
+    x, y = loss.draw((2, 2, 1, 301), implementation=implementation)
+    one = jax.value_and_grad(partial(loss.on(implementation), reduction="mean"))
+    # The outer map shares its labels, and takes the predictions from a later axis.
+    values, gradients = jax.jit(jax.vmap(jax.vmap(one), (1, None)))(x, y[0])
+    for outer, inner in np.ndindex(2, 2):
+        value, gradient = loss.expected(x[inner, outer], y[0, inner], "mean")
+        assert_close(values[outer, inner], value)
+        assert_close(gradients[outer, inner], gradient(1))
+
+
+@over(LOSSES)
+def test_gradient_through_scan_and_checkpoint(loss, path, implementation):
+    if path == "interpreted":
+        pytest.skip("the interpreter cannot run under checkpoint")
+    x, y = loss.draw((2, 3, 300), implementation=implementation)
+
+    @jax.checkpoint
+    def step(total, batch):
+        return total + loss.on(implementation)(*batch, reduction="sum"), None
+
+    found = jax.jit(jax.value_and_grad(lambda x: jax.lax.scan(step, 0.0, (x, y))[0]))(x)
+    value, gradient = loss.expected(x, y, "sum")
+    assert_close(found[0], value)
+    assert_close(found[1], gradient(1))
+
+
+@over(LOSSES)
+def test_new_values_compile_nothing(loss, caplog):
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def step(x, y, count):
+        return loss.function(x, y, reduction="sum", normalizer=count)
+
+    def call_both_ways(seed):
+        x, y = loss.draw((2, 3), seed=seed)
+        eager = loss.function(x, y, reduction="sum", normalizer=seed)
+        assert_close(step(x, y, seed), eager)
+
+    call_both_ways(1)
+    with jax.log_compiles():
+        call_both_ways(2)
+    assert not caplog.records
+
+
+@over(LOSSES)
+def test_export_with_a_symbolic_batch(loss):
+    x, y = loss.draw((4, 5))
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = [jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype) for a in (x, y)]
+    step = jax.jit(jax.value_and_grad(partial(loss.function, reduction="mean")))
+    found = jax.export.export(step)(*types).call(x, y)
+    value, gradient = loss.expected(x, y, "mean")
+    assert_close(found[0], value)
+    assert_close(found[1], gradient(1))
+
+
+@pytest.mark.parametrize(
+    ("transform", "stays_fast"),
+    [
+        pytest.param(lambda f: f, True, id="plain"),
+        pytest.param(jax.grad, True, id="grad"),
+        pytest.param(lambda f: jax.vmap(jax.grad(f)), True, id="vmap_of_grad"),
+        pytest.param(lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()), True, id="grad_of_vmap"),
+        pytest.param(lambda f: partial(jax.lax.map, jax.grad(f)), True, id="scan_of_grad"),
+        pytest.param(lambda f: jax.grad(jax.jit(f)), False, id="grad_of_jit"),
+        pytest.param(lambda f: jax.grad(jax.checkpoint(f)), False, id="checkpoint"),
+    ],
+)
+def test_checkify_gives_the_eager_message(transform, stays_fast):
+    step = jax.jit(transform(lambda p: jaxloss.binary_cross_entropy(p, 1, reduction="sum")))
+    probs = jnp.full((2, 3), 0.5)
+    assert checkify.checkify(step)(probs)[0].get() is None
+    error, _ = checkify.checkify(step)(probs.at[1, 2].set(-0.5))
+    assert "probs must be in [0, 1], but holds -0.5. If these are logits" in error.get()
+    if stays_fast:  # Any effect takes the whole program off jit's fast dispatch.
+        assert not step.trace(probs).jaxpr.effects
