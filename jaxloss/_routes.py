@@ -39,17 +39,14 @@ def _obstacle(job: Job, operands: Operands) -> str | None:
     if job.dtype != jnp.float32 or predictions.dtype not in _KERNEL_FLOATS:
         found = predictions.dtype if job.dtype == jnp.float32 else job.dtype
         return f"the kernels take float32, bfloat16 and float16, not {found}"
-    if job.class_axis is None:
-        width = _row_width(job, operands)
-        longest = predictions.size if width < geometry.MIN_WIDTH else width
-    elif job.class_shards:
+    width = _row_width(job, operands)
+    if job.class_axis is not None and job.class_shards:
         return "the row kernel needs all of an example's classes on one device"
-    else:
-        longest = width = predictions.shape[job.class_axis]
-        if geometry.row_cut(operands, job.class_axis) is None:
-            return f"a row of {width} classes does not fit in a cluster's shared memory"
-    if max(longest, predictions.size // max(width, 1)) > geometry.MAX_INDEX:
-        return f"the kernels count rows and columns in 32 bits, too few for {predictions.shape}"
+    if job.class_axis is not None and geometry.row_cut(operands, job.class_axis) is None:
+        return f"a row of {width} classes does not fit in a cluster's shared memory"
+    end_to_end = width % geometry.LINE or width < geometry.MIN_WIDTH
+    if (predictions.size if end_to_end else max(width, predictions.size // width)) > geometry.MAX_INDEX:
+        return f"the kernels index in 32 bits, too few for shape {predictions.shape}"
     return None
 
 
@@ -59,10 +56,6 @@ def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
         return False
     width = _row_width(job, operands)
     if width < _MIN_WIDTH or -1 not in job.sum_axes:
-        return False
-    # On ragged rows, an operand that rows share is copied once for each alignment.
-    shared = [value.size for value in operands.values() if width <= value.size < predictions.size]
-    if width % geometry.UNIT and max(shared, default=0) * 64 > predictions.size:
         return False
     return job.class_axis in (None, -1)
 

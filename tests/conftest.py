@@ -35,14 +35,15 @@ def pretend_hopper(monkeypatch):
 
 @pytest.fixture(params=["xla", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
 def path(request, monkeypatch):
-    if request.param == "interpreted":
-        request.getfixturevalue("pretend_hopper")
-        from jax.experimental.pallas import mosaic_gpu
+    if request.param != "interpreted":
+        yield request.param
+        return
+    request.getfixturevalue("pretend_hopper")
+    from jax.experimental.pallas import mosaic_gpu
 
-        from jaxloss._kernels import launch
-
-        monkeypatch.setattr(launch, "interpreter", mosaic_gpu.InterpretGPUParams())
-    return request.param
+    monkeypatch.setattr("jaxloss._kernels.intrinsics.interpreted", True)
+    with mosaic_gpu.force_gpu_interpret_mode():
+        yield request.param
 
 
 @pytest.fixture

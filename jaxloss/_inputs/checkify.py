@@ -15,8 +15,10 @@ from jaxloss._inputs.values import Findings
 
 
 def reported(loss: Array, findings: Findings) -> Array:
-    """`loss`, unchanged. Multiplying by the step count keeps the loop alive under `grad`."""
-    return loss * _beneath_vmap(findings).astype(loss.dtype)
+    """`loss`, unchanged, with a `debug_check` for each finding."""
+    # JAX takes this for a use of the loop, and keeps it. XLA folds it to 1, and drops it.
+    one = _beneath_vmap(findings) * 0 + 1
+    return loss * one.astype(loss.dtype)
 
 
 def _beneath_vmap(findings: Findings) -> Array:

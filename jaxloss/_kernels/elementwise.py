@@ -95,11 +95,11 @@ def _stream(
         if sums_rows:
             outputs["sums"][index] = total
 
-    grid, matrix = table.rows * cut.blocks, (table.rows, width)
-    types = {"sums": ((grid,), job.dtype)} if sums_rows else {"terms": (matrix, job.dtype)}
+    grid = table.rows * cut.blocks
+    sums_type = jax.ShapeDtypeStruct((grid,), job.dtype)
+    types = {"sums": sums_type} if sums_rows else {"terms": table.output(job.dtype)}
     if wanted:
-        types["slopes"] = (matrix, slope_dtype(predictions.dtype))
-    types = {name: jax.ShapeDtypeStruct(*type_) for name, type_ in types.items()}
+        types["slopes"] = table.output(slope_dtype(predictions.dtype))
     found = launch(elementwise, table.matrices, types, grid=grid)
     if sums_rows:
         sums = found["sums"].reshape(table.rows, -1).sum(1)

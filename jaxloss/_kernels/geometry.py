@@ -12,8 +12,7 @@ import math
 from jaxloss._job import Job, Operands
 
 LANES = 128  # Threads in a block.
-LINE = 64  # Interiors of ragged rows start on a multiple of this many elements.
-UNIT = 16  # Elements that make 16 bytes of the narrowest dtype.
+LINE = 64  # Interiors start and end on a multiple of this many elements: a cache line.
 MIN_WIDTH = 256  # Leaves room for one tile between the edges.
 MAX_INDEX = 2**31 - 2**16  # Kernels count rows, columns and blocks in int32.
 
@@ -38,7 +37,7 @@ class Cut:
 
     @property
     def ragged(self) -> bool:
-        return self.width % UNIT != 0
+        return self.width % LINE != 0
 
     @property
     def interior(self) -> int:
@@ -71,7 +70,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def _interior(width: int) -> int:
-    return width if width % UNIT == 0 else (width - LINE + 1) // UNIT * UNIT
+    return width if width % LINE == 0 else (width - LINE + 1) // LINE * LINE
 
 
 def _cut(width: int, itemsize: int, tile_elements: int, blocks: int) -> Cut:
@@ -99,10 +98,10 @@ def resident_cut(width: int, itemsize: int, staged_bytes: int) -> Cut | None:
 
 
 def staged(operands: Operands) -> list[str]:
-    """The operands that the row kernel holds on chip: full-sized, and not bool."""
+    """The operands that the row kernel holds on chip: full-sized, and wider than a byte."""
     shape = operands["predictions"].shape
     names = [name for name in ("predictions", "labels", "targets") if name in operands]
-    return [name for name in names if operands[name].shape == shape and operands[name].dtype != bool]
+    return [name for name in names if operands[name].shape == shape and operands[name].itemsize > 1]
 
 
 def row_cut(operands: Operands, axis: int) -> Cut | None:

@@ -1,10 +1,10 @@
-"""Two operations that Pallas does not offer, written in Mosaic's own terms."""
+"""The few operations that exist only on the hardware."""
 
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -13,12 +13,14 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from jaxloss._formulas.numerics import Divide
-from jaxloss._kernels import launch
+
+# Pallas's interpreter runs none of these. The tests set this to get plain equivalents.
+interpreted = False
 
 
 def fast_divide(layout: Any) -> Divide:
     """Division in two instructions, within 2 ulp, for divisors that are normal numbers."""
-    if launch.interpreter is not None:
+    if interpreted:
         return jnp.divide
 
     def invert(register: Any) -> Any:
@@ -43,26 +45,41 @@ def fast_divide(layout: Any) -> Divide:
     return divide
 
 
-def load_bools(ref: Any, row: Array, start: Array, shape: tuple[int, ...], layout: Any) -> Array:
-    """`ref[row, start:]` of a bool array, as `shape`: one element or a tile.
+def load_bools(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layout: Any) -> Array:
+    """One element of a bool array, or the tile of `shape` that starts there.
 
     XLA stores a bool in a byte, but Mosaic would read it as a bit. Converting the array
     beforehand would cost a pass over memory, so this reads the bytes where they are.
     """
-    if launch.interpreter is not None:
-        return ref[row, pl.ds(start, shape[0]) if shape else start]
+    if interpreted:
+        return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]]
     scalar = plgpu.Layout.WG_SPLAT(())
     result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else scalar)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), scalar, scalar), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[scalar] * len(position)), return_type=result)
     def load(_: Any, bits: Any, *position: Any) -> Any:
         as_bytes = ir.MemRefType.get(bits.type.shape, ir.IntegerType.get_signless(8))
         array = utils.ptr_as_memref(utils.memref_ptr(bits), as_bytes)
-        row, start = (arith.index_cast(ir.IndexType.get(), p.registers.item()) for p in position)
+        *row, start = (arith.index_cast(ir.IndexType.get(), p.registers.item()) for p in position)
         if not shape:
-            return mgpu.FragmentedArray.splat(memref.load(array, [row, start]), (), is_signed=True)
-        tile = mgpu.memref_slice(array, (row, mgpu.ds(start, shape[0])))
+            return mgpu.FragmentedArray.splat(memref.load(array, [*row, start]), (), is_signed=True)
+        tile = mgpu.memref_slice(array, (*row, mgpu.ds(start, shape[0])))
         vector_size = layout.to_mgpu().vec_size
         return mgpu.FragmentedArray.load_strided(tile, is_signed=True, vec_size=vector_size)
 
-    return load(ref, jnp.asarray(row, jnp.int32), jnp.asarray(start, jnp.int32)) != 0
+    return load(ref, *(jnp.asarray(index, jnp.int32) for index in position)) != 0
+
+
+def accumulate(accumulator: Any, registers: Array, ref: Any) -> None:
+    """Starts `accumulator += registers @ ref` on the tensor cores."""
+
+    def through_memory(staging: Any) -> None:
+        own = staging.at[lax.axis_index("warpgroup")]
+        own[...] = registers
+        plgpu.wgmma(accumulator, own, ref)
+
+    if interpreted:
+        staging = plgpu.SMEM((lax.axis_size("warpgroup"), *registers.shape), registers.dtype)
+        pl.run_scoped(through_memory, staging, collective_axes="warpgroup")
+    else:
+        plgpu.wgmma(accumulator, registers, ref)

@@ -12,9 +12,6 @@ from jaxloss._job import Operands
 
 Refs = dict[str, Any]
 
-# Set to `plgpu.InterpretGPUParams()` to run the kernels on a CPU, as the tests do.
-interpreter: Any = None
-
 
 def launch(
     body: Callable[[Array, Refs, Refs, Refs], None],
@@ -24,9 +21,10 @@ def launch(
     grid: int,
     scratch: dict[str, Any] | None = None,
     cluster: int = 1,
+    warpgroups: int | None = None,
     auto_barriers: bool = False,
 ) -> Operands:
-    """Calls `body(grid index, inputs, outputs, scratch)`. A cluster's axis is "block"."""
+    """Calls `body(grid index, inputs, outputs, scratch)`. The other axes are "block" and "warpgroup"."""
 
     def kernel(*refs: Any, **scratch_refs: Any) -> None:
         input_refs = dict(zip(inputs, refs[: len(inputs)], strict=True))
@@ -42,7 +40,8 @@ def launch(
         grid_names=("grid",),
         cluster=(cluster,) if cluster > 1 else (),
         cluster_names=("block",) if cluster > 1 else (),
-        interpret=interpreter,
+        num_threads=warpgroups,
+        thread_name="warpgroup" if warpgroups else None,
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
             unsafe_no_auto_barriers=not auto_barriers,

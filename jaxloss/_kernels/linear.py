@@ -50,7 +50,7 @@ def _evaluate_chunk(chunk: chunks.Chunk, wanted: frozenset[str]) -> tuple[Array,
             found["kernel"] = jnp.einsum("bd,cb->dc", features, slopes, preferred_element_type=rounded)
         if "features" in wanted:
             slopes = by_class["slopes"]
-            found["features"] = jnp.einsum("cb,cd->bd", slopes, kernel, preferred_element_type=jnp.float32)
+            found["features"] = jnp.einsum("cb,dc->bd", slopes, kernel, preferred_element_type=jnp.float32)
 
     if "kernel" in wanted:
         slope = found["kernel"][:depth, None, :classes]
@@ -77,7 +77,7 @@ def _padded(chunk: chunks.Chunk) -> Operands:
     bias = operands.get("bias", jnp.zeros(chunk.columns.shape, jnp.float32))
     inputs = {
         "features": pad(operands["features"], matmul.BLOCK, TILE),
-        "kernel": pad(operands["kernel"][:, 0].T, matmul.BLOCK, TILE),
+        "kernel": pad(operands["kernel"][:, 0], TILE, matmul.BLOCK),
         "weights": pad(operands["weights"], matmul.BLOCK),
         "bias": pad(bias[0], matmul.BLOCK, value=-jnp.inf),
         "scale": operands.get("scale", jnp.float32(1)).reshape(1),
@@ -85,7 +85,7 @@ def _padded(chunk: chunks.Chunk) -> Operands:
     }
     if "pos_weight" in operands:
         inputs["pos_weight"] = pad(operands["pos_weight"][0], matmul.BLOCK)
-    return inputs | {"slots": _slots(inputs["positives"], len(inputs["kernel"]))}
+    return inputs | {"slots": _slots(inputs["positives"], len(inputs["bias"]))}
 
 
 def _slots(positives: Array, classes: int) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -16,11 +17,14 @@ from jaxloss._job import Operands
 from jaxloss._kernels import epilogue
 from jaxloss._kernels.epilogue import ROW_LAYOUT, TILE
 from jaxloss._kernels.geometry import ceil_div
+from jaxloss._kernels.intrinsics import accumulate
 from jaxloss._kernels.launch import Refs, filled, launch
 
 BLOCK = 2 * TILE
 _STAGES = 3
-_ENOUGH_BLOCKS = 2048  # Several waves on 132 multiprocessors, so that the last one is small.
+_FUSED_STAGES = 6
+_TEAM = 3  # Warpgroups in a block. More would leave each too few registers.
+_ENOUGH_BLOCKS = 1024  # Several waves on 132 multiprocessors, so that the last one is small.
 _TILES_A_BLOCK = 4  # Blocks that run together then share their rows of the kernel in L2.
 
 
@@ -30,71 +34,88 @@ def fused(inputs: Operands, *, by_class: bool, gradient: bool) -> Operands:
     With classes as the rows this is the kernel's gradient; with examples, the features'.
     """
     rows, columns = ("kernel", "features") if by_class else ("features", "kernel")
-    count, depth = inputs[rows].shape
-    row_tiles, column_tiles = count // TILE, len(inputs[columns]) // TILE
-    share = max(ceil_div(column_tiles, ceil_div(_ENOUGH_BLOCKS, row_tiles)), min(column_tiles, 8))
-    splits = ceil_div(column_tiles, share)
+    depth = len(inputs["kernel"])
+    tiles = {"features": len(inputs["features"]) // TILE, "kernel": len(inputs["bias"]) // TILE}
+    team = _TEAM if depth <= 128 else 2
+    row_blocks = ceil_div(tiles[rows], team)
+    share = max(ceil_div(tiles[columns], ceil_div(_ENOUGH_BLOCKS, row_blocks)), 8)
+    splits = ceil_div(tiles[columns], share)
+    stages = _FUSED_STAGES if depth <= 128 else 4
 
     def fused_linear(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
-        split, row_tile = lax.div(index, row_tiles), lax.rem(index, row_tiles)
-        first, own = split * share, pl.ds(row_tile * TILE, TILE)
-        steps = jnp.minimum(share, column_tiles - first)
+        split, member = lax.div(index, row_blocks), lax.axis_index("warpgroup")
+        # Spare warpgroups of the last block repeat its last tile.
+        row_tile = jnp.minimum(lax.rem(index, row_blocks) * team + member, tiles[rows] - 1)
+        first = split * share
+        steps = jnp.minimum(share, tiles[columns] - first)
 
         def fetch(step: Any) -> None:
-            @pl.when(step < steps)
-            def _() -> None:
-                stage = lax.rem(step, _STAGES)
-                source = refs[columns].at[pl.ds((first + step) * TILE, TILE)]
-                plgpu.copy_gmem_to_smem(source, scratch["columns"].at[stage], scratch["full"].at[stage])
+            stage = lax.rem(step, stages)
+            source = _window(refs, columns, first + step, TILE)
+            plgpu.copy_gmem_to_smem(source, scratch["columns"].at[stage], scratch["full"].at[stage])
 
-        plgpu.copy_gmem_to_smem(refs[rows].at[own], scratch["rows"], scratch["rows_full"])
-        for step in range(_STAGES - 1):
-            fetch(step)
-        plgpu.barrier_wait(scratch["rows_full"])
+        def recycle(step: Array) -> None:
+            """Frees the last step's stage, and refills the one that all left before that."""
+
+            @pl.when((step >= 1) & (step - 1 + stages < steps))
+            def _() -> None:
+                plgpu.barrier_arrive(scratch["free"].at[lax.rem(step - 1, stages)])
+
+            @pl.when((member == 0) & (step >= 2) & (step - 2 + stages < steps))
+            def _() -> None:
+                plgpu.barrier_wait(scratch["free"].at[lax.rem(step - 2, stages)])
+                fetch(step - 2 + stages)
+
+        own_rows, own_barrier = scratch["rows"].at[member], scratch["rows_full"].at[member]
+        plgpu.copy_gmem_to_smem(_window(refs, rows, row_tile, TILE), own_rows, own_barrier)
+        pl.loop(0, jnp.where(member == 0, jnp.minimum(stages, steps), 0))(fetch)
+        plgpu.barrier_wait(own_barrier)
 
         def sweep(accumulator: Any = None) -> None:
             def step(step: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-                stage = lax.rem(step, _STAGES)
+                stage = lax.rem(step, stages)
                 tile = scratch["columns"].at[stage]
                 finish = epilogue.prepare(refs, row_tile, first + step, by_class)
                 plgpu.barrier_wait(scratch["full"].at[stage])
 
                 def multiply(products: Any) -> Array:
-                    plgpu.wgmma(products, scratch["rows"], tile.transpose((1, 0)))
+                    plgpu.wgmma(products, _turned(own_rows, by_class), _turned(tile, by_class))
                     return products[...]
 
                 products = pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
-                # Waiting for the products also ended the last step's use of its stage.
-                fetch(step + _STAGES - 1)
+                recycle(step)  # Waiting for the products also ended the last step's matmul.
                 terms, slope_sums, slopes = finish(products)
                 if gradient:
-                    plgpu.wgmma(accumulator, slopes, tile)
+                    accumulate(accumulator, slopes, _turned(tile, not by_class))
                 return (sums[0] + terms, sums[1] + slope_sums) if by_class else sums
 
             sums = lax.fori_loop(0, steps, step, _no_sums())
             if by_class:
                 _store_sums(outputs, split, row_tile, sums)
             if gradient:
-                outputs["gradient"][split, own] = accumulator[...]
+                outputs["gradient"][split, pl.ds(row_tile * TILE, TILE)] = accumulator[...]
 
         pl.run_scoped(sweep, *[plgpu.ACC((TILE, depth), jnp.float32)] * gradient)
 
+    count = tiles[rows] * TILE
     types = _sum_types(splits, count) if by_class else {}
     if gradient:
         types["gradient"] = jax.ShapeDtypeStruct((splits, count, depth), jnp.float32)
+    tile_shapes = {"features": (TILE, depth), "kernel": (depth, TILE)}
     scratch = {
-        "rows": _swizzled(TILE, depth),
-        "columns": _swizzled(_STAGES, TILE, depth),
-        "rows_full": plgpu.Barrier(),
-        "full": plgpu.Barrier(num_barriers=_STAGES),
+        "rows": _swizzled(team, *tile_shapes[rows]),
+        "columns": _swizzled(stages, *tile_shapes[columns]),
+        "rows_full": plgpu.Barrier(num_barriers=team),
+        "full": plgpu.Barrier(num_barriers=stages),
+        "free": plgpu.Barrier(num_arrivals=team, num_barriers=stages),
     }
-    found = launch(fused_linear, inputs, types, grid=splits * row_tiles, scratch=scratch, auto_barriers=True)
+    found = launch(fused_linear, inputs, types, grid=splits * row_blocks, scratch=scratch, warpgroups=team)
     return {name: parts.sum(0) for name, parts in found.items()}
 
 
 def slopes(inputs: Operands, *, store: bool) -> Operands:
     """For wide features: the slopes of a chunk's logits, `[classes, examples]`, in bfloat16."""
-    (classes, depth), examples = inputs["kernel"].shape, len(inputs["features"])
+    (depth, classes), examples = inputs["kernel"].shape, len(inputs["features"])
     column_blocks, depth_steps = examples // BLOCK, depth // TILE
     splits = ceil_div(column_blocks, _TILES_A_BLOCK)
 
@@ -109,7 +130,7 @@ def slopes(inputs: Operands, *, store: bool) -> Operands:
                 stage, deep = lax.rem(step, _STAGES), pl.ds(lax.rem(step, depth_steps) * TILE, TILE)
                 column_block = first + lax.div(step, depth_steps)
                 for name, block in (("kernel", row_block), ("features", column_block)):
-                    source = refs[name].at[pl.ds(block * BLOCK, BLOCK), deep]
+                    source = _window(refs, name, block, BLOCK, deep)
                     plgpu.copy_gmem_to_smem(source, scratch[name].at[stage], scratch["full"].at[stage])
 
         def multiply(turn: Array, products: Any) -> Array:
@@ -118,27 +139,30 @@ def slopes(inputs: Operands, *, store: bool) -> Operands:
                 step = turn * depth_steps + deep
                 stage = lax.rem(step, _STAGES)
                 plgpu.barrier_wait(scratch["full"].at[stage])
-                columns = scratch["features"].at[stage].transpose((1, 0))
-                plgpu.wgmma(products, scratch["kernel"].at[stage], columns)
+                factors = (_turned(scratch[name].at[stage]) for name in ("kernel", "features"))
+                plgpu.wgmma(products, *factors)
                 plgpu.wgmma_wait(1)
                 fetch(step + _STAGES - 1)
 
             return products[...]
 
         def column_block(turn: Array, sums: list) -> list:
+            def prepare(quarter: int) -> tuple:
+                tiles = 2 * row_block + quarter // 2, 2 * (first + turn) + quarter % 2
+                return tiles, epilogue.prepare(refs, *tiles, by_class=True)
+
+            upcoming, sums = prepare(0), list(sums)
             accumulator = plgpu.ACC((BLOCK, BLOCK), jnp.float32)
             products = pl.run_scoped(lambda products: multiply(turn, products), accumulator)
-            sums = list(sums)
-            for i in range(2):
-                for j in range(2):
-                    row_tile, column_tile = 2 * row_block + i, 2 * (first + turn) + j
-                    finish = epilogue.prepare(refs, row_tile, column_tile, by_class=True)
-                    quarter = products[i * TILE : (i + 1) * TILE, j * TILE : (j + 1) * TILE]
-                    terms, slope_sums, slopes = finish(quarter)
-                    sums[i] = (sums[i][0] + terms, sums[i][1] + slope_sums)
-                    if store:
-                        window = pl.ds(row_tile * TILE, TILE), pl.ds(column_tile * TILE, TILE)
-                        _send(slopes, scratch["outgoing"].at[j], outputs["slopes"].at[window])
+            for quarter, (i, j) in enumerate(np.ndindex(2, 2)):
+                tiles, finish = upcoming
+                if quarter < 3:
+                    upcoming = prepare(quarter + 1)
+                terms, slope_sums, slopes = finish(products[i * TILE : (i + 1) * TILE, j * TILE : (j + 1) * TILE])
+                sums[i] = (sums[i][0] + terms, sums[i][1] + slope_sums)
+                if store:
+                    window = tuple(pl.ds(tile * TILE, TILE) for tile in tiles)
+                    _send(slopes, scratch["outgoing"].at[j], outputs["slopes"].at[window])
             return sums
 
         for step in range(_STAGES - 1):
@@ -149,7 +173,7 @@ def slopes(inputs: Operands, *, store: bool) -> Operands:
             plgpu.wait_smem_to_gmem(0)
 
     types = _sum_types(splits, classes)
-    scratch = {name: _swizzled(_STAGES, BLOCK, TILE) for name in ("kernel", "features")}
+    scratch = {"kernel": _swizzled(_STAGES, TILE, BLOCK), "features": _swizzled(_STAGES, BLOCK, TILE)}
     scratch["full"] = plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES)
     if store:
         types["slopes"] = jax.ShapeDtypeStruct((classes, examples), jnp.bfloat16)
@@ -157,6 +181,16 @@ def slopes(inputs: Operands, *, store: bool) -> Operands:
     grid = classes // BLOCK * splits
     found = launch(linear_slopes, inputs, types, grid=grid, scratch=scratch, auto_barriers=True)
     return {name: value if name == "slopes" else value.sum(0) for name, value in found.items()}
+
+
+def _window(refs: Refs, name: str, index: Any, size: int, deep: Any = slice(None)) -> Any:
+    """Some examples of the features, or some classes of the kernel."""
+    part = pl.ds(index * size, size)
+    return refs[name].at[part, deep] if name == "features" else refs[name].at[deep, part]
+
+
+def _turned(ref: Any, turn: bool = True) -> Any:
+    return ref.transpose((1, 0)) if turn else ref
 
 
 def _send(tile: Array, staging: Any, destination: Any) -> None:

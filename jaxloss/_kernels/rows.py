@@ -79,7 +79,7 @@ def _launch(
 
     types = {"terms": jax.ShapeDtypeStruct((table.rows,), job.dtype)}
     for name in sorted(wanted):
-        types[name] = jax.ShapeDtypeStruct((table.rows, cut.width), slope_dtype(operands[name].dtype))
+        types[name] = table.output(slope_dtype(operands[name].dtype))
     scratch = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
     scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
     if cut.blocks > 1:
@@ -96,9 +96,10 @@ class _ResidentRow:
     def __init__(self, tiles: RowTiles, scratch: Refs, staged: list[str], classes: int):
         self._tiles, self._scratch, self._staged = tiles, scratch, staged
         self.names, self.size = frozenset(tiles.table.per_column), classes
+        share = Span(tiles.start, tiles.cut.length, tiles.cut.vector)
         for name in staged:
             plgpu.copy_gmem_to_smem(
-                tiles.refs[name].at[tiles.row, pl.ds(tiles.start, tiles.cut.length)],
+                tiles.window(tiles.refs[name], share),
                 scratch[name],
                 scratch["loaded"],
                 oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
@@ -117,7 +118,7 @@ class _ResidentRow:
 
     def at(self, index: Array) -> Tile:
         column = jnp.minimum(jnp.maximum(index, 0), self.size - 1)
-        return {name: self._tiles.load(name, column) for name in sorted(self.names)}
+        return {name: self._tiles.element(name, column) for name in sorted(self.names)}
 
     def write(self, outputs: dict[str, tuple[Any, Callable[[Tile], Array]]]) -> None:
         def write_tile(span: Span, tile: Tile) -> None:
@@ -149,8 +150,10 @@ class _ResidentRow:
 
     def _step(self, step: Any) -> tuple[Span, Tile]:
         span = self._tiles.span(step)
+        # The mask changes nothing, but proves to the compiler that wide loads are aligned.
+        window = pl.ds((span.start - self._tiles.start) & -geometry.LINE, span.size)
         held = {
-            name: plgpu.load(self._scratch[name].at[pl.ds(span.start - self._tiles.start, span.size)], layout=span.layout)
+            name: plgpu.load(self._scratch[name].at[window], layout=span.layout)
             for name in self._staged
         }
         return span, self._tile(span, held)

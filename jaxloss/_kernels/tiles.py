@@ -4,13 +4,14 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._job import Job, Operands
-from jaxloss._kernels.geometry import LANES, LINE, UNIT, Cut, round_up
+from jaxloss._kernels.geometry import LANES, LINE, Cut
 from jaxloss._kernels.intrinsics import load_bools
 from jaxloss._kernels.launch import Refs, filled
 
@@ -53,29 +54,24 @@ class Table:
         self.rows = math.prod(self.row_shape)
         self.row_shapes = {name: value.shape[:-column_axes] for name, value in operands.items()}
         self.bools = {name for name, value in operands.items() if value.dtype == jnp.bool_}
-        self.shifted: set[str] = set()
-        self.matrices = {
-            name: self._matrix(name, value.reshape(math.prod(self.row_shapes[name]), -1))
-            for name, value in operands.items()
-        }
-        dense = {name: m for name, m in self.matrices.items() if name != "positives"}
-        self.per_row = [name for name, matrix in dense.items() if matrix.shape[1] == 1]
-        self.per_column = [name for name, matrix in dense.items() if matrix.shape[1] > 1]
+        self.per_row, self.per_column = [], []
+        self.matrices: Operands = {}
+        for name, value in operands.items():
+            matrix = value.reshape(math.prod(self.row_shapes[name]), -1)
+            if name != "positives":
+                (self.per_row if matrix.shape[1] == 1 else self.per_column).append(name)
+            if name in self.bools and matrix.size < self.rows * cut.width:
+                matrix = matrix.astype(jnp.int8)
+            self.matrices[name] = matrix
+        for name in self.per_column:
+            self.matrices[name] = self.matrices[name].reshape(self.storage(len(self.matrices[name])))
 
-    def _matrix(self, name: str, matrix: Array) -> Array:
-        rows, width = matrix.shape
-        if name == "positives" or (rows == self.rows and width > 1):
-            return matrix
-        if name in self.bools:
-            matrix = matrix.astype(jnp.int8)
-        if width == 1 or not self.cut.ragged:
-            return matrix
-        # Rows that share this operand start at different alignments: keep a copy for each.
-        self.shifted.add(name)
-        vector, padded = self.cut.vector, round_up(width, UNIT)
-        matrix = jnp.pad(matrix, ((0, 0), (0, padded + vector - width)))
-        copies = [matrix[:, shift : shift + padded] for shift in range(vector)]
-        return jnp.stack(copies, axis=1).reshape(rows * vector, padded)
+    def storage(self, rows: int) -> tuple[int, ...]:
+        """Ragged rows are laid end to end: only then can the compiler see a tile's alignment."""
+        return (rows * self.cut.width,) if self.cut.ragged else (rows, self.cut.width)
+
+    def output(self, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.storage(self.rows), dtype)
 
 
 class RowTiles:
@@ -121,28 +117,41 @@ class RowTiles:
         return index
 
     def per_row(self) -> Operands:
-        return {name: self.load(name, 0) for name in self.table.per_row}
+        found = {name: self.refs[name][self.row_of(name), 0] for name in self.table.per_row}
+        return {name: self._decoded(name, value) for name, value in found.items()}
 
-    def load(self, name: str, where: Span | Any) -> Array:
-        """A tile of an operand, or its element in one column."""
-        ref, row = self.refs[name], self.row_of(name)
-        span = where if isinstance(where, Span) else None
-        start = span.start if span else where
-        if name in self.table.shifted:
-            shift = self._head & (self.cut.vector - 1) if span and span.vector > 1 else 0
-            row, start = row * self.cut.vector + shift, start - shift
+    def load(self, name: str, span: Span) -> Array:
+        ref, (*row, start) = self.refs[name], self._locate(self.row_of(name), span.start, span)
         if ref.dtype == jnp.bool_:
-            shape, layout = ((span.size,), span.layout) if span else ((), None)
-            return load_bools(ref, row, start, shape, layout)
-        if span:
-            window = ref.at[row, pl.ds(start, span.size)]
-            value = plgpu.load(window, layout=span.layout, optimized=False)
-        else:
-            value = ref[row, start]
-        return value != 0 if name in self.table.bools else self.table.job.widened(name, value)
+            return load_bools(ref, (*row, start), (span.size,), span.layout)
+        window = ref.at[*row, pl.ds(start, span.size)]
+        return self._decoded(name, plgpu.load(window, layout=span.layout, optimized=False))
+
+    def element(self, name: str, column: Array) -> Array:
+        ref, position = self.refs[name], self._locate(self.row_of(name), column)
+        if ref.dtype == jnp.bool_:
+            return load_bools(ref, position, (), None)
+        return self._decoded(name, ref[position])
+
+    def window(self, ref: Any, span: Span) -> Any:
+        """The part of a full-sized operand or output that `span` covers."""
+        *row, start = self._locate(self.row, span.start, span)
+        return ref.at[*row, pl.ds(start, span.size)]
 
     def store(self, ref: Any, span: Span, values: Array) -> None:
-        ref[self.row, pl.ds(span.start, span.size)] = values.astype(ref.dtype)
+        self.window(ref, span)[...] = values.astype(ref.dtype)
+
+    def _locate(self, row: Any, column: Any, span: Span | None = None) -> tuple[Any, ...]:
+        if not self.cut.ragged:
+            return row, column
+        offset = row * self.cut.width + column
+        # The mask changes nothing, but proves the alignment. An operand that rows share
+        # has no such alignment, and is read from cache one element at a time.
+        aligned = span is not None and span.vector > 1 and row is self.row
+        return (offset & -LINE if aligned else offset,)
+
+    def _decoded(self, name: str, value: Array) -> Array:
+        return value != 0 if name in self.table.bools else self.table.job.widened(name, value)
 
     def clear(self, ref: Any) -> None:
         """Writes zeros over this block's share of a masked row."""

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxloss import _positives
 from jaxloss._formulas import sigmoid
@@ -46,8 +46,15 @@ def _evaluate_chunk(
     shared = features.dtype if features.dtype == kernel.dtype else dtype
 
     def contract(subscripts: str, a: Array, b: Array, as_dtype: np.dtype) -> Array:
-        a, b = a.astype(as_dtype), b.astype(as_dtype)
-        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+        def multiply(as_dtype: np.dtype, *factors: Array) -> Array:
+            a, b = (factor.astype(as_dtype) for factor in factors)
+            return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+
+        if as_dtype == dtype:
+            return multiply(dtype, a, b)
+        # XLA's CPU backend lacks some half-precision products.
+        widened, native = partial(multiply, dtype), partial(multiply, as_dtype)
+        return lax.platform_dependent(a, b, cpu=widened, default=native)
 
     scale = operands.get("scale", 1.0)
     logits = scale * contract("bd,dgc->bgc", features, kernel, shared)
