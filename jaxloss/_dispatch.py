@@ -24,16 +24,21 @@ class Routes:
     obstacle: Callable[[Operands], str | None]
     # Whether the kernel was measured to beat XLA on operands like these.
     kernel_wins: Callable[[Operands, frozenset[str]], bool]
+    # Whether it still does if a cotangent other than 1 costs its gradient another pass.
+    wins_rescaled: Callable[[Operands], bool]
     # Whether both routes take extra leading axes, so that `vmap` stays one launch.
     batches: bool
 
 
 def select(routes: Routes, implementation: str | None) -> Evaluate:
-    if implementation == "xla":
-        return routes.xla
-    forced = implementation is not None
+    """The operands may include "unscaled", the flag from `_cotangent`."""
+    forced = implementation == "mosaic_gpu"
 
     def evaluate(operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
+        operands = dict(operands)
+        unscaled = operands.pop("unscaled", None)
+        if implementation == "xla":
+            return routes.xla(operands, wanted)
         obstacle = _hardware.obstacle(forced) or _tracing_obstacle(operands, forced)
         obstacle = obstacle or routes.obstacle(operands)
         if obstacle and forced:
@@ -45,7 +50,7 @@ def select(routes: Routes, implementation: str | None) -> Evaluate:
         empty = any(value.size == 0 for value in operands.values())
         if obstacle or empty or (others and not forced):
             return routes.xla(operands, wanted)
-        value, slopes = _guarded(routes, forced, wanted - others)(operands)
+        value, slopes = _guarded(routes, forced, wanted - others)(operands, unscaled)
         return value, slopes | (routes.xla(operands, others)[1] if others else {})
 
     return evaluate
@@ -75,17 +80,20 @@ def _guarded(routes: Routes, forced: bool, wanted: frozenset[str]) -> Callable:
     if not routes.batches:
         kernel = jax.custom_batching.sequential_vmap(kernel)
 
-    def faster(operands: Operands) -> tuple[Array, Operands]:
+    def faster(operands: Operands, unscaled: Array | None) -> tuple[Array, Operands]:
         if forced:
             return kernel(operands)
         if not routes.kernel_wins(operands, wanted):
             return xla(operands)
+        on_gpu = kernel
+        if wanted and unscaled is not None and not routes.wins_rescaled(operands):
+            on_gpu = partial(lax.cond, unscaled.reshape(()), kernel, xla)
         # A host with a GPU can still be handed CPU arrays.
-        return lax.platform_dependent(operands, cuda=kernel, default=xla)
+        return lax.platform_dependent(operands, cuda=on_gpu, default=xla)
 
     launch = _batched_in_front(faster, wanted) if routes.batches else faster
-    guarded = jax.custom_jvp(lambda operands: launch(operands))
-    guarded.defjvp(partial(jax.jvp, xla))
+    guarded = jax.custom_jvp(lambda operands, unscaled: launch(operands, unscaled))
+    guarded.defjvp(lambda primals, tangents: jax.jvp(xla, primals[:1], tangents[:1]))
     return guarded
 
 
@@ -97,11 +105,11 @@ def _batched_in_front(function: Callable, wanted: frozenset[str]) -> Callable:
     batched = jax.custom_batching.custom_vmap(function)
 
     @batched.def_vmap
-    def _(size: int, mapped: list[dict[str, bool]], operands: Operands) -> tuple:
+    def _(size: int, mapped: list, operands: Operands, unscaled: Array | None) -> tuple:
         operands = {k: v if mapped[0][k] else v[None] for k, v in operands.items()}
         for name in wanted | {"predictions"}:
             operands[name] = jnp.broadcast_to(operands[name], (size, *operands[name].shape[1:]))
-        outputs = batched(operands)
+        outputs = batched(operands, unscaled)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return batched

@@ -14,6 +14,11 @@ def compute_capability() -> tuple[int, ...] | None:
     return min(tuple(map(int, device.compute_capability.split("."))) for device in devices)
 
 
+def multiprocessors() -> int:
+    """An H100's count stands in when compiling for a GPU that is not here."""
+    return getattr(jax.local_devices()[0], "core_count", 132)
+
+
 def obstacle(forced: bool) -> str | None:
     """Lowering succeeds for GPUs that cannot run a kernel, so this asks at trace time."""
     capability = compute_capability()

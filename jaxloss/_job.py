@@ -5,7 +5,8 @@ size 1 where they broadcast. A formula receives them by name, except for these:
 
 - `"weights"`, `"poison"` (1, or NaN for an invalid row) and `"where"` act on each term;
 - `"scale"` multiplies the sum: it is 1 over the reduction's divisor;
-- `"positives"` holds indices on its last axis, and reaches the formula as `labels`.
+- `"positives"` holds indices on its last axis, and reaches the formula as `labels`;
+- `"unscaled"` only helps to choose the route: see `_cotangent`.
 """
 
 import dataclasses

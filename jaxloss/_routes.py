@@ -13,7 +13,8 @@ from jaxloss._kernels import geometry
 
 _KERNEL_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # Below these sizes a launch costs more than the kernel saves.
-_MIN_ELEMENTS = 2**23
+_MIN_ELEMENTS = 2**24
+_MIN_CLASSES = 768
 _MIN_WIDTH = 2048
 
 
@@ -24,6 +25,7 @@ def for_job(job: Job) -> Routes:
         kernel_slopes=frozenset({"predictions", "targets"}),
         obstacle=partial(_obstacle, job),
         kernel_wins=partial(_kernel_wins, job),
+        wins_rescaled=partial(_wins_rescaled, job),
         batches=True,
     )
 
@@ -51,13 +53,26 @@ def _obstacle(job: Job, operands: Operands) -> str | None:
 
 
 def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
-    predictions = operands["predictions"]
+    predictions, width = operands["predictions"], _row_width(job, operands)
     if predictions.size < _MIN_ELEMENTS or predictions.dtype == jnp.float16:
         return False
-    width = _row_width(job, operands)
+    if job.class_axis is not None:
+        return job.class_axis == -1 and width >= _MIN_CLASSES
     if width < _MIN_WIDTH or -1 not in job.sum_axes:
         return False
-    return job.class_axis in (None, -1)
+    # With four-byte logits XLA has the time for any formula.
+    return predictions.itemsize == 2 or _xla_stumbles(job, operands)
+
+
+def _wins_rescaled(job: Job, operands: Operands) -> bool:
+    return job.class_axis is not None or _xla_stumbles(job, operands)
+
+
+def _xla_stumbles(job: Job, operands: Operands) -> bool:
+    """Elementwise jobs that XLA takes a second pass for, or cannot read in wide loads."""
+    predictions, width = operands["predictions"], _row_width(job, operands)
+    odd_rows = width % 2 == 1 and width < predictions.size
+    return "positives" in operands or odd_rows
 
 
 def _row_width(job: Job, operands: Operands) -> int:

@@ -103,8 +103,11 @@ class ElementTerms(Terms):
         axis: Any,
         implementation: str | None,
         takes_positives: bool = False,
+        unscaled: Array | None = None,
     ):
         super().__init__(predictions, reduction, implementation)
+        if unscaled is not None:
+            self.operands["unscaled"] = arrays.with_rank(unscaled, len(self.shape))
         self._normalizer = normalizer
         # Like NumPy, take the last axis of a scalar to be no axis.
         axes = () if not self.shape and axis == -1 else arrays.axes(axis, len(self.shape))

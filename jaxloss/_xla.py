@@ -1,5 +1,6 @@
 """Runs a job as plain `jax.numpy`, which XLA fuses on any device."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,13 +12,23 @@ from jaxloss import _positives
 from jaxloss._autodiff import with_rule
 from jaxloss._formulas.row import PER_CLASS, Tile
 from jaxloss._job import Job, Operands, formula_operands, scaled, weigh
-from jaxloss._mesh import first_column, varying, varying_axes
+from jaxloss._mesh import devices_unseen, first_column, varying, varying_axes
 
 # Stands in for masked elements: a valid logit, probability, label and weight.
 _HARMLESS = 0.5
+_RUN = 512  # Terms in the first stage of a long sum on a GPU.
 
 
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
+    if wanted and job.class_axis is None and jax.default_backend() == "cpu":
+        # A CPU writes what value and gradient share to memory. Two passes are faster.
+        large = {k: v for k, v in operands.items() if v.shape == operands["predictions"].shape}
+        apart = operands | lax.optimization_barrier(large)
+        return _evaluate(job, operands, frozenset())[0], _evaluate(job, apart, wanted)[1]
+    return _evaluate(job, operands, wanted)
+
+
+def _evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
     operands = {name: job.widened(name, value) for name, value in operands.items()}
     if not wanted:
         return _total(job, {}, operands), {}
@@ -51,16 +62,13 @@ def _total(job: Job, moving: Operands, fixed: Operands) -> Array:
     terms = rule({name: inputs.pop(name) for name in moving if name in inputs}, inputs)
     terms = weigh(terms, operands)
     if axes := [axis for axis in job.sum_axes if axis != job.class_axis]:
-        terms = apart_on_cpu(terms).sum(axes, keepdims=True)
+        terms = _sum(terms, axes)
     return scaled(terms, operands)
 
 
 def _elementwise_rule(job: Job) -> Callable[[Operands, Operands], Array]:
     def gradients(operands: Operands, cotangent: Array) -> Operands:
-        if jax.default_backend() == "cpu":
-            # A CPU writes what value and slope share to memory; computing it twice is faster.
-            operands = operands | {"predictions": lax.optimization_barrier(operands["predictions"])}
-        return {"predictions": cotangent * job.formula(**operands)[1]}
+        return {"predictions": cotangent * job.formula(**_afresh(operands))[1]}
 
     return with_rule(lambda operands: job.formula(**operands)[0], gradients)
 
@@ -73,7 +81,7 @@ def _row_rule(job: Job, axis: int) -> Callable[[Operands, Operands], Array]:
 
     def gradients(operands: Operands, cotangent: Array) -> Operands:
         _, slopes, tile = apply(operands)
-        return {name: slope(tile) for name, slope in slopes(cotangent).items()}
+        return {name: slope(_afresh(tile)) for name, slope in slopes(cotangent).items()}
 
     return with_rule(lambda operands: apply(operands)[0], gradients)
 
@@ -114,6 +122,44 @@ class _WholeRows:
             )
 
         return jax.tree.map(pick, self._arrays)
+
+
+def _afresh(operands: Operands) -> Operands:
+    """The same logits, in a form that XLA does not recognise.
+
+    XLA writes an expensive result to memory if value and gradient both use it.
+    Computing it twice is several times faster.
+    """
+    names = {"predictions", "targets"} & operands.keys()
+    return operands | {name: _disguised(operands[name]) for name in names}
+
+
+@jax.custom_jvp
+def _disguised(x: Array) -> Array:
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.itemsize}")
+    return lax.bitcast_convert_type(bits | bits, x.dtype)
+
+
+_disguised.defjvps(lambda tangent, *_: tangent)
+
+def _sum(terms: Array, axes: list[int]) -> Array:
+    """On a GPU, in two stages: XLA's fastest fused sum is over short runs."""
+    trailing = next(n for n in range(terms.ndim + 1) if -n - 1 not in axes)
+    kept, length = terms.shape[: terms.ndim - trailing], math.prod(terms.shape[terms.ndim - trailing :])
+    alone = jax.default_backend() == "gpu" and devices_unseen([terms]) == 1
+    if alone and isinstance(terms.size, int) and terms.size >= 2**24 and length % _RUN == 0:
+        runs = _unmerged(terms.reshape(*kept, length // _RUN, _RUN).sum(-1))
+        terms = runs.reshape(*kept, *(1,) * (trailing - 1), length // _RUN)
+    return apart_on_cpu(terms).sum(axes, keepdims=True)
+
+
+@jax.custom_jvp
+def _unmerged(partial_sums: Array) -> Array:
+    """Keeps XLA from joining two sums. The cotangent needs no such barrier."""
+    return lax.optimization_barrier(partial_sums)
+
+
+_unmerged.defjvps(lambda tangent, *_: tangent)
 
 
 def apart_on_cpu(terms: Array) -> Array:

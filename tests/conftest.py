@@ -42,6 +42,7 @@ def path(request, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu
 
     monkeypatch.setattr("jaxloss._kernels.intrinsics.interpreted", True)
+    monkeypatch.setattr(_hardware, "multiprocessors", lambda: 1)  # So that blocks take turns.
     with mosaic_gpu.force_gpu_interpret_mode():
         yield request.param
 

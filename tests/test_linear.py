@@ -43,8 +43,8 @@ def assert_matches_dense(layer, indices, implementation, **fixed):
         assert_close(gradient, slopes[name], 2e-2 if layer["kernel"].itemsize == 2 else None)
 
 
-SHAPES = [(5, 3, 7), (70, 100, 333), (130, 300, 200)]
-LARGE = [(777, 128, 5003), (640, 256, 3072), (1100, 768, 4099)]
+SHAPES = [(5, 3, 7), (70, 100, 333), (130, 450, 200)]
+LARGE = [(777, 128, 5003), (640, 256, 3072), (1100, 768, 9001), (4000, 300, 2000)]
 
 
 @pytest.mark.parametrize("shape", SHAPES + LARGE, ids=str)
@@ -61,7 +61,7 @@ def test_chunks_that_overlap_count_each_class_once(depth, implementation, monkey
     monkeypatch.setattr(xla, "_CHUNK_BYTES", 1)
     monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)
     if implementation == "mosaic_gpu":
-        monkeypatch.setattr("jaxloss._kernels.linear._CHUNK_BYTES", 1)
+        monkeypatch.setattr("jaxloss._kernels.linear.chunk._CHUNK_BYTES", 1)
     layer, indices = draw(6, depth, 301, jnp.bfloat16, slots=40)
     assert_matches_dense(layer, indices, implementation)
 

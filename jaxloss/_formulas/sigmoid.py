@@ -4,6 +4,7 @@ All of them rest on one exponential, `exp(-|x|)`, which cannot overflow. Nothing
 close to 1 is ever subtracted from 1, so the tails keep their relative accuracy.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -29,30 +30,39 @@ class _Folded(NamedTuple):
 
 
 def _fold(logits: Array) -> _Folded:
-    positive = logits >= 0
-    # Not abs: selecting one smooth branch makes every derivative right at 0.
-    distance = jnp.where(positive, logits, -logits)
-    return _Folded(positive, distance, jnp.exp(-distance))
+    # JAX differentiates abs at 0 as on the positive side. With every select on that side
+    # too, the formulas are one smooth branch there, and all their derivatives are right.
+    distance = jnp.abs(logits)
+    return _Folded(logits >= 0, distance, jnp.exp(-distance))
 
 
-def _softplus_mix(x: _Folded, up: Array, down: Array, divide: Divide) -> tuple[Array, Array]:
-    """`up * softplus(-x) + down * softplus(x)`, which covers every variant."""
+def _softplus_mix(
+    x: _Folded, up: Array, down: Array, divide: Divide, convex: bool = False
+) -> tuple[Array, Array]:
+    """`up * softplus(-x) + down * softplus(x)`: every variant. `convex` weights sum to 1."""
     right, wrong = x.sides(up, down)
-    value = (up + down) * log1p_unit(x.tail) + times(wrong, x.distance)
+    value = (1.0 if convex else up + down) * log1p_unit(x.tail) + times(wrong, x.distance)
     return value, divide(x.signed(wrong - right * x.tail), 1.0 + x.tail)
 
 
-def _hard(
-    logits: Array, labels: Array, pos_weight: Array | None, divide: Divide
+def hard(
+    logits: Array,
+    at_positives: Callable[[Callable[[Array], Array], Array], Array],
+    pos_weight: Array | None = None,
+    divide: Divide = jnp.divide,
 ) -> tuple[Array, Array]:
-    """With boolean labels one softplus is left, at two thirds of the instructions."""
-    x = _fold(jnp.where(labels, -logits, logits))
+    """With labels of 0 or 1 one softplus is left, at two thirds of the instructions.
+
+    `at_positives(change, array)` applies `change` where the label is 1. A kernel that
+    knows how few those are can skip most of that work.
+    """
+    x = _fold(at_positives(jnp.negative, logits))
     value = log1p_unit(x.tail) + jnp.where(x.positive, x.distance, 0.0)
-    rising = jnp.where(x.positive, 1.0, x.tail)
-    if pos_weight is not None:
-        weight = jnp.where(labels, pos_weight, 1.0)
-        value, rising = times(weight, value), weight * rising
-    return value, divide(jnp.where(labels, -rising, rising), 1.0 + x.tail)
+    slope = divide(jnp.where(x.positive, 1.0, x.tail), 1.0 + x.tail)
+    if pos_weight is None:
+        return value, at_positives(jnp.negative, slope)
+    value = at_positives(lambda value: times(pos_weight, value), value)
+    return value, at_positives(lambda slope: -pos_weight * slope, slope)
 
 
 def _smoothed(labels: Array, smoothing: Array | None, like: Array) -> tuple[Array, Array]:
@@ -72,10 +82,10 @@ def plain(
     divide: Divide = jnp.divide,
 ) -> tuple[Array, Array]:
     if labels.dtype == jnp.bool_ and smoothing is None:
-        return _hard(predictions, labels, pos_weight, divide)
+        return hard(predictions, lambda f, a: jnp.where(labels, f(a), a), pos_weight, divide)
     yes, no = _smoothed(labels, smoothing, predictions)
     up = yes if pos_weight is None else pos_weight * yes
-    return _softplus_mix(_fold(predictions), up, no, divide)
+    return _softplus_mix(_fold(predictions), up, no, divide, convex=pos_weight is None)
 
 
 def log_d_trick(
@@ -102,9 +112,9 @@ def focal(
 ) -> tuple[Array, Array]:
     yes, no = _smoothed(labels, None, predictions)
     x = _fold(predictions)
-    entropy, entropy_slope = _softplus_mix(x, yes, no, divide)
+    larger = divide(jnp.ones_like(x.tail), 1.0 + x.tail)  # Of the two probabilities.
+    entropy, entropy_slope = _softplus_mix(x, yes, no, lambda top, _: top * larger, convex=True)
     right, wrong = x.sides(yes, no)
-    larger = divide(jnp.ones_like(x.tail), 1.0 + x.tail)
     miss = (wrong + right * x.tail) * larger  # 1 - p_t
     miss_slope = (no - yes) * x.tail * larger * larger
 

@@ -16,6 +16,7 @@ from jaxloss._kernels.launch import Refs, launch
 from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
 
 
+
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
     shape = operands["predictions"].shape
     column_axes = geometry.column_axes(job, operands)
@@ -52,6 +53,8 @@ def _stream(
     cut = geometry.streaming_cut(width, predictions.itemsize)
     table = Table(job, operands, column_axes, cut)
     sums_rows = any(a in job.sum_axes and predictions.shape[a] > 1 for a in range(-column_axes, 0))
+    # In tiles. Any further ahead, blocks push each other's data out of the L2 cache.
+    lookahead = 2 if any(operands[name].itemsize == 1 for name in table.per_column) else 1
 
     def elementwise(index: Array, refs: Refs, outputs: Refs, _: Refs) -> None:
         tiles = RowTiles(table, refs, lax.div(index, cut.blocks), lax.rem(index, cut.blocks))
@@ -60,7 +63,7 @@ def _stream(
         factor = cotangent(per_row)
 
         def process(span: Span) -> Array:
-            tile = {name: tiles.load(name, span) for name in table.per_column}
+            tile = {name: tiles.decoded(name, tiles.fetch(name, span)) for name in table.per_column}
             arguments = formula_operands(per_row | tile)
             if "positives" in refs:
                 arguments["labels"] = _marks(tiles, span)
@@ -74,10 +77,14 @@ def _stream(
                 tiles.store(outputs["terms"], span, weigh(terms, per_row))
             return span.counted(terms)
 
+        def step(index: Array, sums: Array) -> Array:
+            tiles.prefetch(index + lookahead)
+            return sums + process(tiles.span(index))
+
         def work() -> Array:
-            sums = tiles.span(0).filled(0.0)
-            sums = lax.fori_loop(0, tiles.steps, lambda i, s: s + process(tiles.span(i)), sums)
-            total = sums.sum()
+            for ahead in range(1, min(lookahead, cut.steps)):
+                tiles.prefetch(jnp.int32(ahead))
+            total = lax.fori_loop(0, tiles.steps, step, tiles.span(0).filled(0.0)).sum()
             if cut.ragged:
                 total += lax.cond(
                     tiles.block == 0,

@@ -16,9 +16,8 @@ LINE = 64  # Interiors start and end on a multiple of this many elements: a cach
 MIN_WIDTH = 256  # Leaves room for one tile between the edges.
 MAX_INDEX = 2**31 - 2**16  # Kernels count rows, columns and blocks in int32.
 
-_STREAMING_TILE = 2048
+_TILE = 2048
 _BLOCK_ELEMENTS = 8192
-_RESIDENT_TILE = 2048
 _SLICE_BYTES = 32 * 1024  # Six such blocks share a multiprocessor and hide each other's waits.
 _LARGE_SLICE_BYTES = 72 * 1024
 _MAX_SLICE_BYTES = 96 * 1024
@@ -73,10 +72,10 @@ def _interior(width: int) -> int:
     return width if width % LINE == 0 else (width - LINE + 1) // LINE * LINE
 
 
-def _cut(width: int, itemsize: int, tile_elements: int, blocks: int) -> Cut:
+def _cut(width: int, itemsize: int, blocks: int) -> Cut:
     """The widest loads and tiles that fit, shared evenly among at most `blocks` blocks."""
     interior = _interior(width)
-    tile = min(tile_elements, 1 << (interior.bit_length() - 1))
+    tile = min(_TILE, 1 << (interior.bit_length() - 1))
     if interior % tile and interior < 8 * tile:
         tile = max(tile // 2, LANES)  # In a short row the last tile's overlap would weigh.
     vector = min(16 // itemsize, tile // LANES)
@@ -85,7 +84,7 @@ def _cut(width: int, itemsize: int, tile_elements: int, blocks: int) -> Cut:
 
 def streaming_cut(width: int, itemsize: int) -> Cut:
     """For the elementwise kernel."""
-    return _cut(width, itemsize, _STREAMING_TILE, ceil_div(width, _BLOCK_ELEMENTS))
+    return _cut(width, itemsize, ceil_div(width, _BLOCK_ELEMENTS))
 
 
 def resident_cut(width: int, itemsize: int, staged_bytes: int) -> Cut | None:
@@ -93,7 +92,7 @@ def resident_cut(width: int, itemsize: int, staged_bytes: int) -> Cut | None:
     row_bytes = width * staged_bytes
     fits_portably = row_bytes <= _PORTABLE_CLUSTER * _LARGE_SLICE_BYTES
     blocks = min(ceil_div(row_bytes, _SLICE_BYTES), _PORTABLE_CLUSTER if fits_portably else _MAX_CLUSTER)
-    cut = _cut(width, itemsize, _RESIDENT_TILE, blocks)
+    cut = _cut(width, itemsize, blocks)
     return cut if cut.length * staged_bytes <= _MAX_SLICE_BYTES else None
 
 

@@ -1,5 +1,6 @@
 """The few operations that exist only on the hardware."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jaxloss._formulas.numerics import Divide
 
 # Pallas's interpreter runs none of these. The tests set this to get plain equivalents.
 interpreted = False
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def fast_divide(layout: Any) -> Divide:
@@ -45,29 +48,26 @@ def fast_divide(layout: Any) -> Divide:
     return divide
 
 
-def load_bools(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layout: Any) -> Array:
-    """One element of a bool array, or the tile of `shape` that starts there.
+def load_bytes(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layout: Any) -> Array:
+    """One element of a bool array, or the tile of `shape` that starts there, as int8.
 
     XLA stores a bool in a byte, but Mosaic would read it as a bit. Converting the array
     beforehand would cost a pass over memory, so this reads the bytes where they are.
     """
     if interpreted:
-        return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]]
-    scalar = plgpu.Layout.WG_SPLAT(())
-    result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else scalar)
+        return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]].astype(jnp.int8)
+    result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else _SCALAR)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[scalar] * len(position)), return_type=result)
-    def load(_: Any, bits: Any, *position: Any) -> Any:
-        as_bytes = ir.MemRefType.get(bits.type.shape, ir.IntegerType.get_signless(8))
-        array = utils.ptr_as_memref(utils.memref_ptr(bits), as_bytes)
-        *row, start = (arith.index_cast(ir.IndexType.get(), p.registers.item()) for p in position)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * len(position)), return_type=result)
+    def load(_: Any, array: Any, *position: Any) -> Any:
+        window = _window(array, position, math.prod(shape))
         if not shape:
-            return mgpu.FragmentedArray.splat(memref.load(array, [*row, start]), (), is_signed=True)
-        tile = mgpu.memref_slice(array, (*row, mgpu.ds(start, shape[0])))
+            element = memref.load(window, [mgpu.c(0, ir.IndexType.get())])
+            return mgpu.FragmentedArray.splat(element, (), is_signed=True)
         vector_size = layout.to_mgpu().vec_size
-        return mgpu.FragmentedArray.load_strided(tile, is_signed=True, vec_size=vector_size)
+        return mgpu.FragmentedArray.load_strided(window, is_signed=True, vec_size=vector_size)
 
-    return load(ref, *(jnp.asarray(index, jnp.int32) for index in position)) != 0
+    return load(ref, *map(jnp.int32, position))
 
 
 def accumulate(accumulator: Any, registers: Array, ref: Any) -> None:
@@ -83,3 +83,51 @@ def accumulate(accumulator: Any, registers: Array, ref: Any) -> None:
         pl.run_scoped(through_memory, staging, collective_axes="warpgroup")
     else:
         plgpu.wgmma(accumulator, registers, ref)
+
+
+def synchronise_warpgroup() -> None:
+    """Waits for all four warps. The interpreter runs them as one."""
+    if not interpreted:
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def synchronise_cluster() -> None:
+    """CUDA's cluster barrier, after which the blocks see each other's shared memory.
+
+    It arrives relaxed, behind a fence within the block. A releasing arrival would wait
+    for every global store in flight on the multiprocessor, which costs a fifth of the speed.
+    """
+
+    @plgpu.inline_mgpu()
+    def barrier(_: Any) -> None:
+        _run_ptx("fence.acq_rel.cta; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+    barrier()
+
+
+def prefetch(ref: Any, position: tuple[Any, ...], size: int) -> None:
+    """Asks the L2 cache for `size` elements, which must start and end on 16 bytes."""
+    if interpreted:
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * len(position)))
+    def request(_: Any, array: Any, *position: Any) -> None:
+        pointer = utils.memref_ptr(_window(array, position, size))
+        operands = [mgpu.single_thread_predicate(), pointer]
+        instruction = f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size * ref.dtype.itemsize};"
+        _run_ptx(instruction, operands, "b,l")
+
+    request(ref, *map(jnp.int32, position))
+
+
+def _run_ptx(code: str, operands: Any = (), constraints: str = "") -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, code, constraints, has_side_effects=True)
+
+
+def _window(array: Any, position: tuple[Any, ...], size: int) -> Any:
+    """`size` elements of a memref, with bools as the bytes that they are."""
+    if mgpu.bitwidth(array.type.element_type) == 1:
+        as_bytes = ir.MemRefType.get(array.type.shape, ir.IntegerType.get_signless(8))
+        array = utils.ptr_as_memref(utils.memref_ptr(array), as_bytes)
+    *row, start = (arith.index_cast(ir.IndexType.get(), p.registers.item()) for p in position)
+    return mgpu.memref_slice(array, (*row, mgpu.ds(start, size)))

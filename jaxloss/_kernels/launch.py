@@ -22,7 +22,6 @@ def launch(
     scratch: dict[str, Any] | None = None,
     cluster: int = 1,
     warpgroups: int | None = None,
-    auto_barriers: bool = False,
 ) -> Operands:
     """Calls `body(grid index, inputs, outputs, scratch)`. The other axes are "block" and "warpgroup"."""
 
@@ -44,7 +43,7 @@ def launch(
         thread_name="warpgroup" if warpgroups else None,
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
-            unsafe_no_auto_barriers=not auto_barriers,
+            unsafe_no_auto_barriers=True,  # Each kernel places the few that it needs.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )

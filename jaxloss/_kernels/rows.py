@@ -4,7 +4,6 @@ A long row is split over the blocks of a cluster, which exchange their maxima an
 through each other's shared memory.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._formulas.row import PER_CLASS, Tile
 from jaxloss._job import Job, Operands, formula_operands, scaled, slope_dtype, weigh
 from jaxloss._kernels import geometry
+from jaxloss._kernels.intrinsics import synchronise_cluster
 from jaxloss._kernels.launch import Refs, launch
 from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
 
-_MAX_EXCHANGES = 4  # Three reductions, and the farewell.
-_MAX_VALUES = 4  # In one reduction.
+_MAIL_SLOTS = 8  # One for each maximum and sum that a formula takes.
 
 
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
@@ -63,11 +62,9 @@ def _launch(
         def work() -> Array:
             row = _ResidentRow(tiles, scratch, staged, classes)
             term, slopes = job.formula(row, **formula_operands(per_row))
-            row.done_reducing()
             if wanted:
                 of_tile = slopes(cotangent(per_row))
                 row.write({name: (outputs[name], of_tile[name]) for name in sorted(wanted)})
-            row.leave()
             return weigh(term, per_row)
 
         def skip() -> Array:
@@ -76,6 +73,8 @@ def _launch(
             return jnp.float32(0)
 
         outputs["terms"][index] = work() if keep is None else lax.cond(keep, work, skip)
+        if cut.blocks > 1:
+            synchronise_cluster()  # A block's mail must outlive the last read of it.
 
     types = {"terms": jax.ShapeDtypeStruct((table.rows,), job.dtype)}
     for name in sorted(wanted):
@@ -83,8 +82,7 @@ def _launch(
     scratch = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
     scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
     if cut.blocks > 1:
-        scratch["mail"] = plgpu.SMEM((_MAX_EXCHANGES, _MAX_VALUES), job.dtype)
-        scratch["posted"] = plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=_MAX_EXCHANGES)
+        scratch["mail"] = plgpu.SMEM((_MAIL_SLOTS,), job.dtype)
     found = launch(rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks)
     terms = found.pop("terms").reshape(*shape[:-1], 1)
     return terms, {name: slope.reshape(shape) for name, slope in found.items()}
@@ -106,7 +104,7 @@ class _ResidentRow:
             )
         self._edges = [(span, self._tile(span)) for span in tiles.edges()]
         self._arrived = False
-        self._cluster = _Cluster(tiles.cut.blocks, scratch)
+        self._slots = iter(range(_MAIL_SLOTS))
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
         return self._reduce(lambda span, tile: of(tile), jnp.maximum, jnp.max, -jnp.inf)
@@ -146,7 +144,7 @@ class _ResidentRow:
             edges = jax.tree.map(lambda a, b: collapse(combine(a, b)), *(of(*e) for e in self._edges))
             owned = self._tiles.block == 0
             found = jax.tree.map(lambda a, b: combine(a, jnp.where(owned, b, start)), found, edges)
-        return self._cluster.reduce(found, combine)
+        return self._across_blocks(found, combine)
 
     def _step(self, step: Any) -> tuple[Span, Tile]:
         span = self._tiles.span(step)
@@ -159,46 +157,22 @@ class _ResidentRow:
         return span, self._tile(span, held)
 
     def _tile(self, span: Span, held: Operands | None = None) -> Tile:
-        tile = {name: self._tiles.table.job.widened(name, v) for name, v in (held or {}).items()}
-        tile |= {name: self._tiles.load(name, span) for name in sorted(self.names - tile.keys())}
+        stored = dict(held or {})
+        stored |= {name: self._tiles.fetch(name, span) for name in sorted(self.names - stored.keys())}
+        tile = {name: self._tiles.decoded(name, value) for name, value in stored.items()}
         return tile | {"column": span.columns()}
 
-    def done_reducing(self) -> None:
-        self._cluster.sign_off()
-
-    def leave(self) -> None:
-        self._cluster.leave()
-
-
-@dataclasses.dataclass
-class _Cluster:
-    """Combines scalars over the blocks that share a row, in the same order in each."""
-
-    blocks: int
-    scratch: Refs
-    exchanges: int = 0
-
-    def reduce(self, values: Operands, combine: Callable) -> Operands:
-        if self.blocks == 1:
+    def _across_blocks(self, values: Operands, combine: Callable) -> Operands:
+        """Combines each block's scalars, in the same order in every block."""
+        blocks = self._tiles.cut.blocks
+        if blocks == 1:
             return values
-        mail, turn = self.scratch["mail"], self.exchanges
-        for slot, value in enumerate(values.values()):
-            mail[turn, slot] = value
-        plgpu.barrier_arrive(self.scratch["posted"].at[turn])
-        plgpu.barrier_wait(self.scratch["posted"].at[turn])
-        self.exchanges += 1
-        peers = [plgpu.cluster_ref(mail, {"block": jnp.int32(b)}) for b in range(self.blocks)]
+        mail, slots = self._scratch["mail"], {name: next(self._slots) for name in values}
+        for name, value in values.items():
+            mail[slots[name]] = value
+        synchronise_cluster()
+        peers = [plgpu.cluster_ref(mail, {"block": jnp.int32(block)}) for block in range(blocks)]
         return {
-            name: functools.reduce(combine, [peer[turn, slot] for peer in peers])
-            for slot, name in enumerate(values)
+            name: functools.reduce(combine, [peer[slot] for peer in peers])
+            for name, slot in slots.items()
         }
-
-    def sign_off(self) -> None:
-        """Tells the other blocks that this one has read their mail."""
-        if self.blocks > 1:
-            plgpu.barrier_arrive(self.scratch["posted"].at[self.exchanges])
-
-    def leave(self) -> None:
-        """A block's shared memory must outlive the last read of it."""
-        if self.blocks > 1:
-            plgpu.barrier_wait(self.scratch["posted"].at[self.exchanges])

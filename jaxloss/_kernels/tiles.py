@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._job import Job, Operands
-from jaxloss._kernels.geometry import LANES, LINE, Cut
-from jaxloss._kernels.intrinsics import load_bools
+from jaxloss._kernels.geometry import LANES, LINE, Cut, round_up
+from jaxloss._kernels.intrinsics import load_bytes, prefetch
 from jaxloss._kernels.launch import Refs, filled
 
 
@@ -63,8 +63,13 @@ class Table:
             if name in self.bools and matrix.size < self.rows * cut.width:
                 matrix = matrix.astype(jnp.int8)
             self.matrices[name] = matrix
+        self.shared = {name for name in self.per_column if len(self.matrices[name]) < self.rows}
         for name in self.per_column:
-            self.matrices[name] = self.matrices[name].reshape(self.storage(len(self.matrices[name])))
+            matrix = self.matrices[name]
+            if cut.ragged and name in self.shared:
+                self.matrices[name] = _at_every_alignment(matrix, cut).ravel()
+            else:
+                self.matrices[name] = matrix.reshape(self.storage(len(matrix)))
 
     def storage(self, rows: int) -> tuple[int, ...]:
         """Ragged rows are laid end to end: only then can the compiler see a tile's alignment."""
@@ -72,6 +77,13 @@ class Table:
 
     def output(self, dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.storage(self.rows), dtype)
+
+
+def _at_every_alignment(matrix: Array, cut: Cut) -> Array:
+    """Ragged rows that share an operand meet it at different offsets: keep a copy for each."""
+    padded = round_up(cut.width, LINE)
+    matrix = jnp.pad(matrix, ((0, 0), (0, padded + cut.vector - cut.width)))
+    return jnp.stack([matrix[:, shift : shift + padded] for shift in range(cut.vector)], axis=1)
 
 
 class RowTiles:
@@ -118,40 +130,50 @@ class RowTiles:
 
     def per_row(self) -> Operands:
         found = {name: self.refs[name][self.row_of(name), 0] for name in self.table.per_row}
-        return {name: self._decoded(name, value) for name, value in found.items()}
+        return {name: self.decoded(name, value) for name, value in found.items()}
 
-    def load(self, name: str, span: Span) -> Array:
-        ref, (*row, start) = self.refs[name], self._locate(self.row_of(name), span.start, span)
+    def fetch(self, name: str, span: Span) -> Array:
+        """A tile as it is stored."""
+        ref, position = self.refs[name], self._locate(name, span.start, span.vector)
         if ref.dtype == jnp.bool_:
-            return load_bools(ref, (*row, start), (span.size,), span.layout)
-        window = ref.at[*row, pl.ds(start, span.size)]
-        return self._decoded(name, plgpu.load(window, layout=span.layout, optimized=False))
+            return load_bytes(ref, position, (span.size,), span.layout)
+        return plgpu.load(_window(ref, position, span), layout=span.layout, optimized=False)
+
+    def prefetch(self, step: Any) -> None:
+        """Starts a later tile on its way, so that memory does not wait for the arithmetic."""
+
+        @pl.when(step < self.steps)
+        def _() -> None:
+            span = self.span(step)
+            for name in self.table.per_column:
+                if name not in self.table.shared:
+                    prefetch(self.refs[name], self._locate(name, span.start, 1), span.size)
 
     def element(self, name: str, column: Array) -> Array:
-        ref, position = self.refs[name], self._locate(self.row_of(name), column)
-        if ref.dtype == jnp.bool_:
-            return load_bools(ref, position, (), None)
-        return self._decoded(name, ref[position])
+        ref, position = self.refs[name], self._locate(name, column, 1)
+        is_bool = ref.dtype == jnp.bool_
+        return self.decoded(name, load_bytes(ref, position, (), None) if is_bool else ref[position])
+
+    def decoded(self, name: str, value: Array) -> Array:
+        return value != 0 if name in self.table.bools else self.table.job.widened(name, value)
 
     def window(self, ref: Any, span: Span) -> Any:
         """The part of a full-sized operand or output that `span` covers."""
-        *row, start = self._locate(self.row, span.start, span)
-        return ref.at[*row, pl.ds(start, span.size)]
+        return _window(ref, self._locate("predictions", span.start, span.vector), span)
 
     def store(self, ref: Any, span: Span, values: Array) -> None:
         self.window(ref, span)[...] = values.astype(ref.dtype)
 
-    def _locate(self, row: Any, column: Any, span: Span | None = None) -> tuple[Any, ...]:
-        if not self.cut.ragged:
+    def _locate(self, name: str, column: Any, vector: int) -> tuple[Any, ...]:
+        cut, row = self.cut, self.row_of(name)
+        if not cut.ragged:
             return row, column
-        offset = row * self.cut.width + column
-        # The mask changes nothing, but proves the alignment. An operand that rows share
-        # has no such alignment, and is read from cache one element at a time.
-        aligned = span is not None and span.vector > 1 and row is self.row
-        return (offset & -LINE if aligned else offset,)
-
-    def _decoded(self, name: str, value: Array) -> Array:
-        return value != 0 if name in self.table.bools else self.table.job.widened(name, value)
+        if name in self.table.shared:
+            shift = self._head & (vector - 1)
+            offset = (row * cut.vector + shift) * round_up(cut.width, LINE) + column - shift
+        else:
+            offset = row * cut.width + column
+        return (offset & -vector,)  # The mask changes nothing, but proves the alignment.
 
     def clear(self, ref: Any) -> None:
         """Writes zeros over this block's share of a masked row."""
@@ -162,6 +184,10 @@ class RowTiles:
         pl.loop(0, self.steps)(lambda step: clear_span(self.span(step)))
         for edge in self.edges():
             clear_span(edge)
+
+
+def _window(ref: Any, position: tuple[Any, ...], span: Span) -> Any:
+    return ref.at[*position[:-1], pl.ds(position[-1], span.size)]
 
 
 def cotangent(per_row: Operands) -> Array:

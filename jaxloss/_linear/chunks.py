@@ -1,7 +1,7 @@
 """Walks the classes in chunks, computing the loss and every gradient as it goes.
 
-The operands are `features [B, D]`, `kernel [D, C]`, `positives [B, K]`, `weights [B]`,
-and optionally `bias [C]`, `pos_weight [C]` and a scalar `scale`. The loss is the weighted
+The operands are `features [B, D]`, `kernel [D, C]`, `positives [B, K]`, `weights [B]`
+or `[1]`, and optionally `bias [C]`, `pos_weight [C]` and a scalar `scale`. The loss is the weighted
 sum over examples and classes.
 """
 
@@ -49,9 +49,7 @@ def evaluate(
     of every chunk, and nothing moves.
     """
     width = operands["kernel"].shape[1] // groups
-    count = max(1, ceil_div(width, max(LANES, max_classes // groups // LANES * LANES)))
-    size = min(width, round_up(ceil_div(width, count), LANES))
-    count = ceil_div(width, size) if size else 1
+    count, size = _cut(width, max_classes // groups)
     per_class = {
         name: value.reshape(*value.shape[:-1], groups, width)
         for name, value in operands.items()
@@ -99,6 +97,16 @@ def evaluate(
     if "scale" in operands and "features" in wanted:
         slopes["features"] *= operands["scale"]
     return total, {name: slopes[name].astype(slope_dtype(operands[name].dtype)) for name in wanted}
+
+
+def _cut(width: int, most: int) -> tuple[int, int]:
+    """How many chunks of what size. A round size spares XLA from padding its matmuls."""
+    if width <= most:
+        return 1, width
+    unit = max(LANES, 1 << max(most // 16, 1).bit_length() - 1)
+    count = ceil_div(width, max(unit, most // unit * unit))
+    size = min(width, round_up(ceil_div(width, count), unit))
+    return ceil_div(width, size), size
 
 
 def groups_for(operands: Operands) -> int:

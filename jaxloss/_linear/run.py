@@ -35,7 +35,7 @@ def run(
     layouts = {
         "features": (*examples, ()),
         "positives": (*examples, ()),
-        "weights": examples,
+        "weights": examples if operands["weights"].ndim else (),
         "kernel": ((), classes),
         "bias": (classes,),
         "pos_weight": (classes,),
@@ -54,11 +54,11 @@ def _run_local(
     summed: tuple[str, ...],
     operands: Operands,
 ) -> Array:
-    examples = math.prod(operands["weights"].shape)
+    examples = math.prod(operands["features"].shape[:-1])
     operands = operands | {
         "features": operands["features"].reshape(examples, operands["features"].shape[-1]),
         "positives": operands["positives"].reshape(examples, operands["positives"].shape[-1]),
-        "weights": operands["weights"].reshape(examples),
+        "weights": operands["weights"].reshape(examples if operands["weights"].ndim else 1),
     }
     class_shards = tuple(name for name in ring_axes if name not in class_shards) + class_shards
     first_class = _mesh.first_column(class_shards, operands["kernel"].shape[1])
@@ -80,9 +80,9 @@ def _run_local(
 
 def _routes(dtype: np.dtype, precision: Any) -> _dispatch.Routes:
     def kernel(operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
-        from jaxloss._kernels import linear  # Importing Pallas takes a second.
+        from jaxloss._kernels.linear import chunk  # Importing Pallas takes a second.
 
-        return linear.evaluate(operands, wanted)
+        return chunk.evaluate(operands, wanted)
 
     def obstacle(operands: Operands) -> str | None:
         if _hardware.compute_capability() != _hardware.HOPPER:
@@ -102,5 +102,6 @@ def _routes(dtype: np.dtype, precision: Any) -> _dispatch.Routes:
         kernel_slopes=frozenset({"features", "kernel", "bias", "scale"}),
         obstacle=obstacle,
         kernel_wins=kernel_wins,
+        wins_rescaled=lambda operands: True,
         batches=False,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss import _positives
+from jaxloss._autodiff import sum_to
 from jaxloss._formulas import sigmoid
 from jaxloss._formulas.numerics import times
 from jaxloss._job import Operands, slope_dtype
@@ -75,6 +76,6 @@ def _evaluate_chunk(
         "kernel": lambda: scale * contract("bd,bgc->dgc", features, slopes, slope_dtype(shared)),
         "bias": lambda: slopes.sum(0),
         "pos_weight": pos_weight_slope,
-        "weights": lambda: terms,
+        "weights": lambda: sum_to(terms, operands["weights"]),
     }
     return times(operands["weights"], terms).sum(), {name: found[name]() for name in wanted}

@@ -137,7 +137,8 @@ def _linear_sigmoid_cross_entropy(
         labels, (*examples, kernel.shape[1]), None if keep is None else keep[..., None]
     )
     operands, dtype, found = _layer(features, kernel, weights, **layer)
-    weights = weights.astype(dtype) * validity[..., 0].astype(dtype)
+    weights = weights.astype(dtype)
+    operands["features"] = features = features * validity.astype(features.dtype)
     if keep is not None:
         operands["features"] = jnp.where(keep[..., None], features, 0)
         indices, weights = jnp.where(keep[..., None], indices, -1), jnp.where(keep, weights, 0)
@@ -151,10 +152,12 @@ def _linear_sigmoid_cross_entropy(
         keep=keep,
         dtype=dtype,
     )
-    operands |= {"positives": indices, "weights": weights if factor is None else weights * factor}
-    loss = run(operands, dtype, implementation, ())
-    if weights.size == 0 and factor is not None:
-        loss *= factor.reshape(())  # No weight carried it, and a mean over no terms is NaN.
+    weights = weights if factor is None else weights * factor
+    # One for each example, with the indices' sharding, or one for all.
+    weights = weights.reshape(()) if weights.size == 1 else weights + jnp.zeros_like(indices[..., 0], dtype)
+    loss = run(operands | {"positives": indices, "weights": weights}, dtype, implementation, ())
+    if math.prod(examples) == 0 and factor is not None:
+        loss *= factor.reshape(())  # No term carried it, and a mean over no terms is NaN.
     return loss, findings | found
 
 
@@ -176,7 +179,7 @@ def _siglip_loss(
         return jnp.array(jnp.nan, dtype), {}
     own_text = _mesh.first_column(ring, pairs) + jnp.arange(pairs, dtype=jnp.int32)
     share = 1 / (pairs * math.prod(map(lax.axis_size, ring)))
-    operands |= {"positives": own_text[:, None], "weights": jnp.full(pairs, share, dtype)}
+    operands |= {"positives": own_text[:, None], "weights": jnp.array(share, dtype)}
     return run(operands, dtype, implementation, ring), {}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxloss._cotangent import watching_cotangent
 from jaxloss._formulas import sigmoid
 from jaxloss._inputs import arrays, values
 from jaxloss._inputs.entry import entry
@@ -131,6 +132,7 @@ def _focal_with_power(gamma: float) -> Callable[..., Any]:
     return partial(sigmoid.focal, gamma=int(gamma))
 
 
+@watching_cotangent
 @entry
 def _sigmoid_loss(
     formula: Callable[..., Any],

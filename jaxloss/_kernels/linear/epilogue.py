@@ -10,12 +10,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._formulas import sigmoid
 from jaxloss._kernels.intrinsics import fast_divide
-from jaxloss._kernels.launch import Refs, filled
+from jaxloss._kernels.launch import Refs
+from jaxloss._kernels.linear.tiles import TILE
 
-TILE = 64
 _SHAPE = (TILE, TILE)
 _LAYOUT = plgpu.Layout.WGMMA
-ROW_LAYOUT = _LAYOUT.reduce(1)
 
 
 def prepare(
@@ -35,30 +34,28 @@ def prepare(
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, _SHAPE, (axis,)), _LAYOUT)
 
     first, stop = (refs["slots"][example_tile, class_tile, end] for end in range(2))
-    scale, bias = refs["scale"][0], along(class_axis, refs["bias"], class_tile)
-    weights = along(1 - class_axis, refs["weights"], example_tile)
+    scale = refs["scale"][0] if "scale" in refs else 1.0
+    per_class = {n: along(class_axis, refs[n], class_tile) for n in ("bias", "pos_weight") if n in refs}
+    weights: Any = 1.0
+    if "weights" in refs:
+        ref = refs["weights"]
+        weights = ref[0] if ref.shape == (1,) else along(1 - class_axis, ref, example_tile)
 
-    def labels() -> Array:
+    def at_positives(change: Callable[[Array], Array], tile: Array) -> Array:
+        """Most tiles hold no positive, and skip this loop."""
         columns = plgpu.broadcasted_iota(jnp.int32, _SHAPE, class_axis, layout=_LAYOUT)
 
-        def mark(slot: Array, marks: Array) -> Array:
+        def visit(slot: Array, tile: Array) -> Array:
             index = along(1 - class_axis, refs["positives"].at[slot], example_tile)
-            return jnp.where(index - class_tile * TILE == columns, 1.0, marks)
+            return jnp.where(index - class_tile * TILE == columns, change(tile), tile)
 
-        return lax.fori_loop(-first, stop, mark, filled(_SHAPE, 0.0, _LAYOUT)) != 0
+        return lax.fori_loop(-first, stop, visit, tile)
 
     def finish(products: Array) -> tuple[Array, Array, Array]:
-        def apply(labels: Array, pos_weight: Array | None) -> tuple[Array, Array, Array]:
-            logits = scale * products + bias
-            terms, slopes = sigmoid.plain(logits, labels, pos_weight, divide=fast_divide(_LAYOUT))
-            slopes *= weights
-            return (terms * weights).sum(1), slopes.sum(1), slopes.astype(jnp.bfloat16)
-
-        def with_positives() -> tuple[Array, Array, Array]:
-            weighted = "pos_weight" in refs
-            return apply(labels(), along(class_axis, refs["pos_weight"], class_tile) if weighted else None)
-
-        # Most tiles hold no positive, and there the compiler folds the labels away.
-        return lax.cond(stop > 0, with_positives, lambda: apply(jnp.zeros((), bool), None))
+        logits = scale * products + per_class["bias"] if "bias" in refs else scale * products
+        pos_weight = per_class.get("pos_weight")
+        terms, slopes = sigmoid.hard(logits, at_positives, pos_weight, fast_divide(_LAYOUT))
+        slopes *= weights
+        return (terms * weights).sum(1), slopes.sum(1), slopes.astype(jnp.bfloat16)
 
     return finish

@@ -1,0 +1,64 @@
+"""Tells the forward pass what only the backward pass knows: whether the cotangent is 1.
+
+A kernel writes the gradient during the forward pass. If the loss is then scaled, as in
+`0.5 * loss`, that gradient takes a second pass over memory, and XLA's single fused pass
+is faster. JAX traces both passes before it lowers either. So the forward pass branches on
+a flag that is read at lowering, the backward pass sets it, and XLA keeps one branch.
+Either branch is right; the flag only chooses the faster.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxloss import _hardware
+
+
+class _Note:
+    """Compared by identity, so that JAX's caches keep each call's note apart."""
+
+    unscaled = True
+
+
+def watching_cotangent(loss: Callable[..., Array]) -> Callable[..., Array]:
+    """Passes `loss` the flag as `unscaled`, where a kernel might be chosen under `jit`."""
+
+    @functools.wraps(loss)
+    def call(**arguments: Any) -> Array:
+        is_traced = isinstance(arguments["logits"], jax.core.Tracer)
+        if not is_traced or arguments["implementation"] or _hardware.obstacle(forced=False):
+            return loss(**arguments)
+        note = _Note()
+        unscaled = _read.bind(note=note)
+        if not isinstance(unscaled, jax.core.Tracer):  # The forward pass runs at once.
+            return loss(**arguments)
+        return _watch.bind(loss(**arguments, unscaled=unscaled), note=note)
+
+    return call
+
+
+def _transpose(cotangent: Any, _: Any, *, note: _Note) -> list:
+    # Under `jit`, `grad`'s initial 1 is a tracer around a literal.
+    known = cotangent.full_lower() if isinstance(cotangent, jax.core.Tracer) else cotangent
+    if isinstance(known, jax.core.Tracer | ad.Zero) or np.any(np.asarray(known) != 1):
+        note.unscaled = False
+    return [cotangent]
+
+
+_read = Primitive("jaxloss_cotangent_is_one")
+_read.def_impl(lambda *, note: np.bool_(note.unscaled))
+_read.def_abstract_eval(lambda *, note: jax.core.ShapedArray((), np.bool_))
+mlir.register_lowering(_read, lambda _, *, note: [mlir.ir_constant(np.bool_(note.unscaled))])
+
+_watch = Primitive("jaxloss_watch_cotangent")
+_watch.def_impl(lambda loss, *, note: loss)
+_watch.def_abstract_eval(lambda loss, *, note: loss)
+mlir.register_lowering(_watch, lambda _, loss, *, note: [loss])
+ad.deflinear2(_watch, _transpose)
+batching.defvectorized(_watch)

@@ -1,0 +1,1 @@
+"""The last layer on Hopper's tensor cores. No kernel here writes a logit to memory."""
