@@ -36,7 +36,8 @@ def with_rule(
     ruled = jax.custom_vjp(bare)
     # The forward pass calls the bare function: calling `ruled` would break jvp of jvp.
     ruled.defvjp(lambda *operands: (bare(*operands), operands), backward)
-    return ruled
+    # With nothing moving no pullback consumes the `custom_vjp`, and `jvp` would meet it.
+    return lambda moving, fixed: (ruled if moving else bare)(moving, fixed)
 
 
 def differentiable(evaluate: Evaluate, operands: Operands) -> Array:

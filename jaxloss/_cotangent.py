@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxloss import _hardware
@@ -34,11 +33,11 @@ def watching_cotangent(loss: Callable[..., Array]) -> Callable[..., Array]:
         is_traced = isinstance(arguments["logits"], jax.core.Tracer)
         if not is_traced or arguments["implementation"] or _hardware.obstacle(forced=False):
             return loss(**arguments)
-        note = _Note()
-        unscaled = _read.bind(note=note)
+        note, (read, watch) = _Note(), _primitives()
+        unscaled = read.bind(note=note)
         if not isinstance(unscaled, jax.core.Tracer):  # The forward pass runs at once.
             return loss(**arguments)
-        return _watch.bind(loss(**arguments, unscaled=unscaled), note=note)
+        return watch.bind(loss(**arguments, unscaled=unscaled), note=note)
 
     return call
 
@@ -51,14 +50,20 @@ def _transpose(cotangent: Any, _: Any, *, note: _Note) -> list:
     return [cotangent]
 
 
-_read = Primitive("jaxloss_cotangent_is_one")
-_read.def_impl(lambda *, note: np.bool_(note.unscaled))
-_read.def_abstract_eval(lambda *, note: jax.core.ShapedArray((), np.bool_))
-mlir.register_lowering(_read, lambda _, *, note: [mlir.ir_constant(np.bool_(note.unscaled))])
+@functools.cache
+def _primitives() -> tuple[Any, Any]:
+    """A constant that reads a note when lowered, and an identity that writes it when transposed."""
+    from jax.extend.core import Primitive  # `jax.extend` imports parts of Pallas.
 
-_watch = Primitive("jaxloss_watch_cotangent")
-_watch.def_impl(lambda loss, *, note: loss)
-_watch.def_abstract_eval(lambda loss, *, note: loss)
-mlir.register_lowering(_watch, lambda _, loss, *, note: [loss])
-ad.deflinear2(_watch, _transpose)
-batching.defvectorized(_watch)
+    read = Primitive("jaxloss_cotangent_is_one")
+    read.def_impl(lambda *, note: np.bool_(note.unscaled))
+    read.def_abstract_eval(lambda *, note: jax.core.ShapedArray((), np.bool_))
+    mlir.register_lowering(read, lambda _, *, note: [mlir.ir_constant(np.bool_(note.unscaled))])
+
+    watch = Primitive("jaxloss_watch_cotangent")
+    watch.def_impl(lambda loss, *, note: loss)
+    watch.def_abstract_eval(lambda loss, *, note: loss)
+    mlir.register_lowering(watch, lambda _, loss, *, note: [loss])
+    ad.deflinear2(watch, _transpose)
+    batching.defvectorized(watch)
+    return read, watch

@@ -73,10 +73,12 @@ def on_each_shard(
         name: jax.sharding.reshard(value, NamedSharding(mesh, specs[name]))
         for name, value in operands.items()
     }
+    used = {name for layout in layouts.values() for names in layout for name in names}
+    if not used:
+        return function(placed)
+    # Beside auto axes no kernel runs anyway. Otherwise the default is right: every axis
+    # but those that a `vmap` holds.
+    manual = frozenset(used if mesh.auto_axes else ())
     return jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=(specs,),
-        out_specs=spec(output_layout),
-        axis_names=frozenset(mesh.explicit_axes),
+        function, mesh=mesh, in_specs=(specs,), out_specs=spec(output_layout), axis_names=manual
     )(placed)

@@ -30,8 +30,6 @@ class Terms:
 
     def check(self, name: str, value: Array, domain: values.Domain) -> None:
         """Notes any unmasked value outside `domain`. The formula makes such a term NaN."""
-        if value.dtype not in (jnp.bool_, jnp.int32):
-            value = value.astype(arrays.arithmetic_dtype([value]))
         self.findings |= values.find(name, value, domain, self._kept(value))
 
     def add_option(self, key: str, name: str, value: Array, domain: values.Domain) -> None:

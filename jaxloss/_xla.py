@@ -57,7 +57,7 @@ def _total(job: Job, moving: Operands, fixed: Operands) -> Array:
             if value.dtype == job.dtype and name != "scale":
                 operands[name] = jnp.where(operands["where"], value, _HARMLESS)
 
-    rule = _elementwise_rule(job) if job.class_axis is None else _row_rule(job, job.class_axis)
+    rule = _elementwise_rule(job) if job.class_axis is None else _row_rule(job, job.class_axis, value_only=not moving)
     inputs = formula_operands(operands)
     terms = rule({name: inputs.pop(name) for name in moving if name in inputs}, inputs)
     terms = weigh(terms, operands)
@@ -73,9 +73,9 @@ def _elementwise_rule(job: Job) -> Callable[[Operands, Operands], Array]:
     return with_rule(lambda operands: job.formula(**operands)[0], gradients)
 
 
-def _row_rule(job: Job, axis: int) -> Callable[[Operands, Operands], Array]:
+def _row_rule(job: Job, axis: int, value_only: bool) -> Callable[[Operands, Operands], Array]:
     def apply(operands: Operands) -> tuple:
-        row = _WholeRows(job, operands, axis)
+        row = _WholeRows(job, operands, axis, value_only)
         per_row = {name: value for name, value in operands.items() if name not in PER_CLASS}
         return *job.formula(row, **per_row), row.tile
 
@@ -89,14 +89,16 @@ def _row_rule(job: Job, axis: int) -> Callable[[Operands, Operands], Array]:
 class _WholeRows:
     """Every example at once, as a `Row`."""
 
-    def __init__(self, job: Job, operands: Operands, axis: int):
+    def __init__(self, job: Job, operands: Operands, axis: int, value_only: bool):
+        self._value_only = value_only
         self._axis, self._shards = axis, job.class_shards
         self._shape = operands["predictions"].shape
         self._arrays = {name: value for name, value in operands.items() if name in PER_CLASS}
         self.names = frozenset(self._arrays)
         self.size = self._shape[axis] * (lax.axis_size(self._shards) if self._shards else 1)
         self._first = first_column(self._shards, self._shape[axis])
-        columns = lax.broadcasted_iota(jnp.int32, self._shape, len(self._shape) + axis)
+        columns = jnp.arange(self._shape[axis], dtype=jnp.int32)
+        columns = jnp.expand_dims(columns, [a for a in range(-len(self._shape), 0) if a != axis])
         self.tile = self._arrays | {"column": columns + self._first}
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
@@ -122,6 +124,14 @@ class _WholeRows:
             )
 
         return jax.tree.map(pick, self._arrays)
+
+    def without(self, index: Array, tile: Tile, values: Array) -> Array:
+        exact_as_floats = isinstance(self.size, int) and self.size <= 2**24
+        if not (jax.default_backend() == "cpu" and self._value_only and exact_as_floats):
+            return jnp.where(tile["column"] == index, 0.0, values)
+        # With no select before it, a CPU's sum needs no temporary array: see `apart_on_cpu`.
+        distance = tile["column"].astype(values.dtype) - index.astype(values.dtype)
+        return values * jnp.minimum(jnp.abs(distance), 1.0)
 
 
 def _afresh(operands: Operands) -> Operands:

@@ -31,6 +31,9 @@ class Row(Protocol):
     def at(self, index: Array) -> Tile:
         """The operands at one class. An index out of range reads the nearest class."""
 
+    def without(self, index: Array, tile: Tile, values: Array) -> Array:
+        """A tile of finite `values`, with 0 in one class."""
+
 
 def unmasked(tile: Tile, value: Array, otherwise: float = 0.0) -> Array:
     """`value`, with `otherwise` in the classes that `where` masks."""

@@ -21,12 +21,19 @@ def _centre(row: Row, *names: str) -> tuple[dict[str, Array], Callable[..., Arra
         return unmasked(tile, tile[name], -jnp.inf)
 
     peaks = row.max(lambda tile: {name: logits(tile, name) for name in names})
-    # Neither a row of -inf nor a logit of +inf may compute inf - inf.
-    peaks = {name: at_least(peak, float(jnp.finfo(peak.dtype).min)) for name, peak in peaks.items()}
+    largest = float(jnp.finfo(peaks[names[0]].dtype).max)
+
+    def centring(peak: Array) -> Callable[[Array], Array]:
+        """Never computes inf - inf, and needs no select, which would slow a CPU's sums."""
+        finite = jnp.minimum(jnp.maximum(peak, -largest), largest)
+        # Under a peak of +inf, a second step down sends the finite logits to -inf.
+        further, ceiling = jnp.where(peak == jnp.inf, finite, 0.0), 1.0 - (peak == jnp.inf).astype(peak.dtype)
+        return lambda x: jnp.minimum((x - finite) - further, ceiling)
+
+    centre = {name: centring(peak) for name, peak in peaks.items()}
 
     def centred(tile: Tile, name: str = "predictions") -> Array:
-        x = logits(tile, name)
-        return jnp.where(x == jnp.inf, 0.0, x - peaks[name])
+        return centre[name](logits(tile, name))
 
     return peaks, centred
 
@@ -86,9 +93,12 @@ def integer_labels(
     def spread(tile: Tile) -> Array:
         return _class_weighted(tile, jnp.ones_like(tile["predictions"]))
 
+    def others(tile: Tile) -> Array:
+        return row.without(indices, tile, jnp.exp(centred(tile)))
+
     def summands(tile: Tile) -> dict[str, Array]:
         x = centred(tile)
-        sums = {"rest": jnp.where(tile["column"] == indices, 0.0, jnp.exp(x))}
+        sums = {"rest": others(tile)}
         if share is not None and "class_weights" in tile:
             sums.update(mass=spread(tile), gap=times(spread(tile), -x))
         elif share is not None:
@@ -121,7 +131,7 @@ def integer_labels(
         at_label = factor * (pull * own - hard * missing)
 
         def predictions(tile: Tile) -> Array:
-            slope = elsewhere * jnp.exp(centred(tile))
+            slope = elsewhere * others(tile)
             slope = jnp.where(tile["column"] == indices, at_label, slope)
             if share is not None:
                 slope -= cotangent * share * spread(tile)

@@ -15,7 +15,6 @@ from jaxloss._positives import Positives
 
 # Arguments that shape the program. All others are traced.
 _STATIC = frozenset({"reduction", "axis", "axis_name", "implementation", "ignore_index", "formula"})
-_READY = (jax.Array, np.ndarray, np.generic, float, int, type(None))
 
 
 def entry(function: Callable[..., tuple[Array, Findings]]) -> Callable[..., Array]:
@@ -36,7 +35,7 @@ def entry(function: Callable[..., tuple[Array, Findings]]) -> Callable[..., Arra
             if name in _STATIC:
                 static.append((name, _hashable(name, value)))
             else:
-                arrays[name] = value if isinstance(value, _READY) else _converted(name, value)
+                arrays[name] = _converted(name, value)
         loss, findings = compiled(tuple(static), arrays)
         pending = {}
         for message, (invalid, example) in findings.items():
@@ -59,13 +58,19 @@ def _hashable(name: str, value: Any) -> Any:
 
 def _converted(name: str, value: Any) -> Any:
     """Lists and other array-likes, which `jit` would take for pytrees or refuse."""
+    if value is None or isinstance(value, jax.Array | float | int):
+        return value
     if isinstance(value, Positives):
-        indices = value.indices
-        return value if isinstance(indices, _READY) else Positives(_converted(name, indices))
+        return Positives(_converted(name, value.indices))
     try:
-        return jnp.asarray(value if isinstance(value, list | tuple) else np.asarray(value))
+        array = jnp.asarray(value) if isinstance(value, list | tuple) else np.asarray(value)
+        jax.typeof(array)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a rectangular array of numbers, but this "
             f"{type(value).__name__} is not: {error}"
         ) from error
+    if array.dtype == np.int64:
+        # JAX would wrap these to 32 bits, which can turn an invalid index into a valid one.
+        return array.clip(-(2**31), 2**31 - 1)
+    return array

@@ -23,6 +23,7 @@ class Domain:
     contains: Callable[[Any], Any]
     description: str
     hint: str = ""
+    of_indices: bool = False
 
     def message(self, name: str) -> str:
         return f"{name} must be {self.description}, but holds {{}}. {self.hint}".strip()
@@ -54,6 +55,7 @@ def class_index(classes: int) -> Domain:
         partial(domains.is_class_index, classes=classes),
         f"class indices in [0, {classes})",
         "Classes count from 0. Skip padding with ignore_index= or where=.",
+        of_indices=True,
     )
 
 
@@ -72,17 +74,19 @@ def option(name: str, value: Any, domain: Domain, neutral: float | None = None) 
 
 
 def find(name: str, value: Array, domain: Domain, keep: Array | None = None) -> Findings:
-    """Looks for values outside `domain`, among floats or int32 indices.
+    """Looks for values outside `domain`.
 
     Under `jit` nothing reads the result, so the search is dropped.
     """
     if value.dtype == jnp.bool_:
         return {}
     value = lax.stop_gradient(value)
+    if not domain.of_indices:
+        value = value.astype(arrays.arithmetic_dtype([value]))
     invalid = ~domain.contains(value)
     if keep is not None:
         invalid &= keep
-    lowest = jnp.iinfo(jnp.int32).min if value.dtype == jnp.int32 else -jnp.inf
+    lowest = jnp.iinfo(jnp.int32).min if domain.of_indices else -jnp.inf
     example = jnp.max(jnp.where(invalid, value, lowest), initial=lowest)
     return {domain.message(name): (invalid.any(), example)}
 
@@ -101,6 +105,7 @@ def positives(
         lambda value: domains.is_class_index(value, shape[-1]) | (value == -1),
         f"class indices in [0, {shape[-1]}) or -1",
         "Classes count from 0, and -1 is the only padding.",
+        of_indices=True,
     )
     valid = domain.contains(indices).all(-1, keepdims=True)
     validity = poison(valid if keep is None else valid | ~keep, jnp.float32(0))

@@ -118,6 +118,9 @@ class _ResidentRow:
         column = jnp.minimum(jnp.maximum(index, 0), self.size - 1)
         return {name: self._tiles.element(name, column) for name in sorted(self.names)}
 
+    def without(self, index: Array, tile: Tile, values: Array) -> Array:
+        return jnp.where(tile["column"] == index, 0.0, values)
+
     def write(self, outputs: dict[str, tuple[Any, Callable[[Tile], Array]]]) -> None:
         def write_tile(span: Span, tile: Tile) -> None:
             for ref, of_tile in outputs.values():

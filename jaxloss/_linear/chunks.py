@@ -83,11 +83,15 @@ def evaluate(
 
     def blank(name: str) -> Array:
         if name not in PER_CLASS:
-            return jnp.zeros(operands[name].shape, dtype)
-        return lax.empty(per_class[name].shape, slope_dtype(operands[name].dtype))
+            return jnp.zeros_like(operands[name], dtype)
+        like = per_class[name]
+        # An empty array saves a pass, but its type has no mesh for `vmap` to place it on.
+        if _mesh.mesh_of([like]).explicit_axes:
+            return jnp.zeros_like(like, slope_dtype(like.dtype))
+        return lax.empty(like.shape, slope_dtype(like.dtype))
 
     axes = _mesh.varying_axes(*operands.values())
-    start = (jnp.zeros((), dtype), {name: blank(name) for name in asked})
+    start = (blank("weights").sum(), {name: blank(name) for name in asked})
     start = jax.tree.map(lambda array: _mesh.varying(array, axes), start)
     total, slopes = lax.scan(lambda carried, turn: (step(turn, carried), None), start, jnp.arange(count, dtype=jnp.int32))[0]
 

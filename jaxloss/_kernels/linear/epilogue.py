@@ -49,7 +49,8 @@ def prepare(
             index = along(1 - class_axis, refs["positives"].at[slot], example_tile)
             return jnp.where(index - class_tile * TILE == columns, change(tile), tile)
 
-        return lax.fori_loop(-first, stop, visit, tile)
+        # Unlike `-first`, this drops the type's mesh axes, as the loop's `+ 1` does.
+        return lax.fori_loop(0 - first, stop, visit, tile)
 
     def finish(products: Array) -> tuple[Array, Array, Array]:
         logits = scale * products + per_class["bias"] if "bias" in refs else scale * products

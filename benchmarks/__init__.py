@@ -1,0 +1,1 @@
+"""Timings and accuracy beside other libraries. See docs/performance.md."""

@@ -1,0 +1,65 @@
+"""Random inputs, made on the device and the same for every library."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """`kind` is a distribution, and `parameter` its spread, rate or number of classes."""
+
+    kind: str
+    shape: tuple[int, ...]
+    dtype: Any
+    parameter: float = 1.0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@partial(jax.jit, static_argnums=0)
+def _draw(spec: Input, seed: int) -> Array:
+    key = jax.random.key(seed)
+    if spec.kind == "index":
+        return jax.random.randint(key, spec.shape, 0, int(spec.parameter))
+    uniform = jax.random.uniform(key, spec.shape, minval=1e-3, maxval=0.99)
+    values = {
+        "uniform": uniform,
+        "binary": uniform < spec.parameter,
+        "normal": spec.parameter * jax.random.normal(key, spec.shape),
+        "distribution": uniform * 2 / math.prod(spec.shape[-1:]),
+        "log_distribution": jnp.log(uniform * 2 / math.prod(spec.shape[-1:])),
+    }
+    return values[spec.kind].astype(spec.dtype)
+
+
+def draw(specs: tuple[Input, ...]) -> list[Array]:
+    return [_draw(spec, seed) for seed, spec in enumerate(specs)]
+
+
+logits = partial(Input, "normal", parameter=3.0)
+binary = partial(Input, "binary", parameter=0.1)
+
+
+def indices(shape: tuple[int, ...], classes: int) -> Input:
+    return Input("index", shape, jnp.int32, classes)
+
+
+def layer(examples: int, depth: int, classes: int, dtype: Any) -> tuple[Input, ...]:
+    """Features, a kernel matrix, and eight positives a row."""
+    features = Input("normal", (examples, depth), dtype, depth**-0.5)
+    return features, logits((depth, classes), dtype), indices((examples, 8), classes)
+
+
+def pairs(count: int, depth: int, dtype: Any) -> tuple[Input, ...]:
+    """Two sets of embeddings, a scale and a bias."""
+    embeddings = Input("normal", (count, depth), dtype, depth**-0.25)
+    return embeddings, embeddings, *[Input("uniform", (), jnp.float32)] * 2

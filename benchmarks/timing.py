@@ -1,0 +1,32 @@
+"""Times calls that are queued back to back, taking the contenders in turn."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+def seconds_for(call: Callable[[], Any], wait: Callable[[Any], Any], repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    wait(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def microseconds(
+    calls: dict[str, Callable[[], Any]],
+    wait: Callable[[Any], Any],
+    rounds: int = 7,
+    round_seconds: float = 0.02,
+) -> dict[str, float]:
+    """The median round of each call. Taking turns spreads any drift over all of them."""
+    repeats = {}
+    for name, call in calls.items():
+        seconds_for(call, wait)
+        repeats[name] = max(1, min(300, round(round_seconds / seconds_for(call, wait))))
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name].append(seconds_for(call, wait, repeats[name]))
+    return {name: statistics.median(found) * 1e6 for name, found in times.items()}

@@ -1,0 +1,93 @@
+"""What only a real GPU can show: sizes past 32 bits, repeatability, and mixed devices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from catalogue import BY_NAME, assert_close, over, wide
+
+pytestmark = pytest.mark.gpu
+
+
+def step(loss, **options):
+    return jax.jit(jax.value_and_grad(partial(loss.function, reduction="mean", **options)))
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "choice"),
+    [
+        ("sigmoid", 131072, "mosaic_gpu"),
+        ("integer", 131072, "mosaic_gpu"),
+        ("positives", 131072, "xla"),
+        ("integer", 131071, None),
+    ],
+)
+def test_more_than_two_to_the_31_elements(name, width, choice):
+    loss, repeats = BY_NAME[name], 8200
+    x, y = loss.draw((2, width), jnp.bfloat16)
+    y = y > 0.5 if y.dtype.kind == "f" else y
+    tile = jax.jit(lambda array: jnp.tile(array, (repeats,) + (1,) * (array.ndim - 1)))
+    value, gradient = step(loss, implementation=choice)(tile(x), tile(y))
+    assert gradient.size > 2**31
+    expected, slopes = loss.expected(x, y, "mean")
+    assert_close(value, expected, 1e-5)
+    assert_close(gradient[-2:], slopes(1 / repeats))
+
+
+@over(["sigmoid", "integer"])
+def test_vmap_over_more_than_65535(loss):
+    x, y = loss.draw((70001, 259))
+    values, gradients = jax.vmap(step(loss, implementation="mosaic_gpu"))(x, y)
+    terms, slopes = loss.definition(wide(x), wide(y))
+    assert_close(values, terms if loss.per_example else terms.mean(1))
+    assert_close(gradients, slopes if loss.per_example else slopes / 259)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("sigmoid", (1021, 30011)),
+        ("positives", (1021, 30011)),
+        ("integer", (1021, 50257)),
+        ("distillation", (257, 50257)),
+        ("linear", (150001, 100)),
+        ("linear", (150001, 320)),
+    ],
+    ids=str,
+)
+def test_default_path_repeats_bitwise_exports_and_takes_cpu_arrays(name, shape):
+    function = step(BY_NAME[name])
+    x, y = BY_NAME[name].draw(shape, jnp.bfloat16)
+    on_gpu = jax.device_put((x, y))
+    assert "mosaic_gpu" in function.lower(*on_gpu).as_text()
+    first = function(*on_gpu)
+    exported = jax.export.export(function)(*on_gpu).call
+    for repeat in [function] * 30 + [exported]:
+        assert all(map(jnp.array_equal, repeat(*on_gpu), first))
+    value, gradient = function(*jax.device_put((x, y), jax.devices("cpu")[0]))
+    assert_close(first[0], value)
+    assert_close(first[1], wide(gradient), 2e-2)
+
+
+def test_a_scaled_loss_compiles_to_one_route():
+    loss = BY_NAME["sigmoid"]
+    x, y = loss.draw((4096, 4096), jnp.bfloat16)
+    scaled = jax.jit(jax.grad(lambda x, y: 3 * loss.function(x, y, reduction="sum")))
+    for function, has_kernel in [(step(loss), True), (scaled, False)]:
+        text = function.lower(x, y).compile().as_text()
+        assert ('custom_call_target="mosaic_gpu' in text, " conditional(" in text) == (has_kernel, False)
+    assert_close(scaled(x, y), 3 * reference.sigmoid(wide(x), wide(y))[1])
+
+
+@over(["sigmoid", "integer"])
+def test_kernels_run_under_explicit_axes(loss):
+    x, y = loss.draw((8, 1031))
+    with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+        placed = jax.device_put((x, y), jax.P("data"))
+        value, gradient = step(loss, implementation="mosaic_gpu")(*placed)
+    expected, slopes = loss.expected(x, y, "mean")
+    assert_close(value, expected)
+    assert_close(gradient, slopes(np.ones(())))

@@ -1,0 +1,196 @@
+"""Eight simulated devices give the one-device result, and gather nothing large."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from catalogue import BY_NAME, LOSSES, assert_close, over, wide
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxloss
+from jaxloss._linear import xla
+
+SHAPE = (16, 24)
+DENSE = [loss for loss in LOSSES if loss.name != "linear"]
+SPLITS = {"batch": (("data", "model"), None), "classes": (None, ("data", "model")), "both": ("data", "model")}
+
+
+def make_mesh(mode):
+    axis_type = AxisType.Auto if mode == "auto" else AxisType.Explicit
+    return jax.make_mesh((4, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+def place(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+def run_without_gathering(function, *arguments):
+    compiled = jax.jit(function).lower(*arguments).compile()
+    assert not re.findall(r"\S+ all-(?:gather|to-all)\(", compiled.as_text())
+    return compiled(*arguments)
+
+
+def specs_for(loss, y, rows, classes):
+    """Of the labels and of the weights."""
+    labels = (rows, classes) if y.shape == SHAPE else (rows, None)[: y.ndim]
+    return labels, (rows,) if loss.per_example else (rows, classes)
+
+
+@over(DENSE)
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("split", SPLITS)
+def test_sharded_jit(loss, mode, split):
+    mesh, (x, y) = make_mesh(mode), loss.draw(SHAPE)
+    weights = np.random.default_rng(12).random(loss.term_shape(SHAPE), np.float32)
+    labels_spec, weights_spec = specs_for(loss, y, *SPLITS[split])
+
+    def mean(x, y, weights):
+        return loss.function(x, y, weights=weights, where=weights > 0.2, reduction="mean")
+
+    placed = place(mesh, x, *SPLITS[split]), place(mesh, y, *labels_spec), place(mesh, weights, *weights_spec)
+    value, gradient = run_without_gathering(jax.value_and_grad(mean), *placed)
+    expected, slopes = loss.expected(x, y, "mean", weights=weights, where=weights > 0.2)
+    assert_close(value, expected)
+    assert_close(gradient, slopes(1))
+
+
+@over([*DENSE, "integer_smooth_z"])
+def test_shard_map_over_batch_and_classes(loss):
+    mesh, (x, y) = make_mesh("explicit"), loss.draw(SHAPE)
+    split = ("data", None) if loss.name == "positives" else SPLITS["both"]
+    labels_spec, _ = specs_for(loss, y, *split)
+
+    @partial(jax.shard_map, mesh=mesh, in_specs=(P(*split), P(*labels_spec), P()), out_specs=P())
+    def total(x, y, weight):
+        options = {"axis_name": "model"} if loss.per_example else {}
+        local = loss.function(x, y, weights=weight, reduction="sum", **options)
+        return jax.lax.psum(local, "data" if loss.per_example else tuple(filter(None, split)))
+
+    placed = place(mesh, x, *split), place(mesh, y, *labels_spec), place(mesh, np.float32(2))
+    value, gradients = run_without_gathering(jax.value_and_grad(total, (0, 2)), *placed)
+    expected, slopes = loss.expected(x, y, "sum", weights=2)
+    assert_close(value, expected)
+    assert_close(gradients[0], slopes(1))
+    assert_close(gradients[1], expected / 2)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_options_for_each_class_on_split_classes(mode):
+    mesh, (x, y) = make_mesh(mode), BY_NAME["integer"].draw(SHAPE)
+    class_weights = np.linspace(0.5, 2, 24, dtype=np.float32)
+    keep = np.arange(24)[None] < 20
+
+    def terms(x, y, class_weights, keep):
+        return jaxloss.softmax_cross_entropy_with_integer_labels(
+            x, y, class_weights=class_weights, label_smoothing=0.1, where=keep
+        )
+
+    placed = place(mesh, x, "data", "model"), place(mesh, y % 20, "data")
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(terms, *placed, class_weights, keep)
+    options = {"class_weights": class_weights[:20], "label_smoothing": 0.1}
+    assert_close(found, reference.softmax_integer(wide(x[:, :20]), y % 20, **options)[0])
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_many_positives_and_vmap_over_a_split_batch(mode):
+    mesh, (x, _) = make_mesh(mode), BY_NAME["positives"].draw(SHAPE)
+    indices = np.random.default_rng(13).integers(-40, 24, (16, 40)).clip(-1)
+    per_example = jax.vmap(jax.grad(partial(BY_NAME["positives"].function, reduction="sum")))
+    with jax.set_mesh(mesh):
+        placed = place(mesh, x, "data", "model"), place(mesh, indices, "data")
+        found = run_without_gathering(per_example, *placed)
+    assert_close(found, BY_NAME["positives"].expected(x, indices, "sum")[1](1))
+
+
+@pytest.mark.parametrize(
+    ("mode", "rows", "classes"),
+    [
+        *[(mode, *split) for mode in ("auto", "explicit") for split in SPLITS.values()],
+        ("explicit", "data", "data"),
+        ("manual", "data", None),
+    ],
+    ids=str,
+)
+def test_last_layer(mode, rows, classes, monkeypatch):
+    monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)  # Several chunks on each device.
+    mesh, rng = make_mesh(mode), np.random.default_rng(14)
+    layer = {"features": (16, 5), "kernel": (5, 2400), "bias": (2400,), "scale": ()}
+    layer = {name: np.float32(rng.standard_normal(shape)) for name, shape in layer.items()}
+    specs = {"features": P(rows), "kernel": P(None, classes), "bias": P(classes), "scale": P()}
+    indices = rng.integers(-1, 2400, (16, 3))
+
+    def total(layer, indices):
+        labels = jaxloss.Positives(indices)
+        loss = jaxloss.linear_sigmoid_cross_entropy(labels=labels, reduction="sum", **layer)
+        return jax.lax.psum(loss, rows) if mode == "manual" else loss
+
+    if mode == "manual":
+        total = jax.shard_map(total, mesh=mesh, in_specs=(specs, P(rows)), out_specs=P())
+    placed = {name: place(mesh, value, *specs[name]) for name, value in layer.items()}
+    value, gradients = run_without_gathering(jax.value_and_grad(total), placed, place(mesh, indices, rows))
+    expected, slopes = reference.linear(indices=indices, **jax.tree.map(wide, layer))
+    assert_close(value, expected)
+    for name, gradient in gradients.items():
+        assert_close(gradient, slopes[name])
+
+
+def siglip_step(mode, mesh, **options):
+    def loss(images, texts, scale, bias):
+        name = mesh.axis_names if mode == "manual" else None
+        return jaxloss.siglip_loss(images, texts, scale=scale, bias=bias, axis_name=name)
+
+    if mode == "manual":
+        specs = (P(mesh.axis_names),) * 2 + (P(),) * 2
+        loss = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=P(), **options)
+    return jax.value_and_grad(loss, range(4))
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [("auto", {}), ("explicit", {}), ("manual", {}), ("manual", {"check_vma": False})],
+    ids=str,
+)
+def test_siglip_gives_the_global_loss(mode, options):
+    mesh = make_mesh(mode)
+    images, texts = np.random.default_rng(15).standard_normal((2, 24, 4), np.float32)
+    placed = [place(mesh, array, mesh.axis_names) for array in (images, texts)]
+    step = siglip_step(mode, mesh, **options)
+    # Under auto axes the compiler must bring images and texts together in its own way.
+    run = jax.jit(step) if mode == "auto" else partial(run_without_gathering, step)
+    value, gradients = run(*placed, 2.0, -1.0)
+    pairs = np.arange(24)[:, None]
+    expected, slopes = reference.linear(wide(images), wide(texts).T, pairs, -1, 2, weights=1 / 24)
+    assert_close(value, expected)
+    slopes = slopes["features"], slopes["kernel"].T, slopes["scale"], slopes["bias"]
+    for gradient, slope in zip(gradients, slopes, strict=True):
+        assert_close(gradient, slope)
+
+
+def test_siglip_memory_does_not_grow_with_the_devices():
+    def temporary_bytes(count):
+        mesh = jax.make_mesh((count,), ("data",), devices=jax.devices("cpu")[:count])
+        pairs = jax.ShapeDtypeStruct((64 * count, 256), jnp.float32, sharding=NamedSharding(mesh, P("data")))
+        step = jax.jit(siglip_step("manual", mesh)).lower(pairs, pairs, 1.0, 0.0)
+        return step.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8) < 1.05 * temporary_bytes(2)
+
+
+@over(["positives", "integer", "linear"])
+@pytest.mark.parametrize("model_type", [AxisType.Auto, AxisType.Explicit])
+def test_eager_call_and_vmap_on_a_mesh_with_a_spare_axis(loss, model_type):
+    types = (AxisType.Explicit, model_type)
+    mesh = jax.make_mesh((4, 2), ("data", "model"), types, devices=jax.devices("cpu"))
+    x, y = loss.draw(SHAPE)
+    total = partial(loss.function, reduction="sum")
+    expected, slopes = loss.expected(x, y, "sum")
+    with jax.set_mesh(mesh):
+        placed = place(mesh, x, "data"), place(mesh, y, "data")
+        assert_close(total(*placed), expected)
+        assert_close(jax.vmap(jax.grad(total))(*placed), slopes(1))
