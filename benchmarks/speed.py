@@ -65,8 +65,7 @@ def run_library(library: str, pattern: str) -> Results:
     results = {}
     for job in chosen(pattern):
         results[job.name] = measure(job)
-        times = {name: round(result.microseconds) for name, result in results[job.name].items()}
-        print(job.name, times, flush=True)
+        print(f"{job.name}: {results[job.name]}", flush=True)
     return results
 
 

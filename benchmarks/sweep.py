@@ -102,7 +102,9 @@ def interfaces(loss: str, count: int) -> dict[str, Callable[[Callable], Callable
 
 def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]]:
     loss, shape_name, shape, dtype = group
-    large = jax.default_backend() == "gpu" and shape[0] * shape[1] >= 2**24
+    # Forcing a kernel on narrow class rows pads them, which no default would do.
+    padded = shape_name == "narrow" and loss not in ELEMENTWISE
+    large = jax.default_backend() == "gpu" and shape[0] * shape[1] >= 2**24 and not padded
     cases = []
     with holding(fcntl.LOCK_SH):
         every_array = inputs.draw(specs_of(loss, shape, dtype, loss != "siglip"))
@@ -112,7 +114,9 @@ def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]
                 if shape_name == "tenth" and interface != "grad":
                     continue
                 calls, first = {}, {}
-                for name, function in means(loss, weighted, large).items():
+                # Eager calls take the route of `jit`. The last layer's kernels map one by one.
+                both_paths = interface != "eager" and (loss, interface) != ("linear", "vmap of grad")
+                for name, function in means(loss, weighted, large and both_paths).items():
                     call = partial(wrap(function), *arrays)
                     try:
                         first[name] = timing.seconds_for(call, jax.block_until_ready)
@@ -126,9 +130,9 @@ def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]
                 cases.append((record, calls))
     with holding(fcntl.LOCK_EX):
         for record, calls in cases:
-            record["times"] = timing.microseconds(calls, jax.block_until_ready, 5, 0.002)
+            record["times"] = timing.microseconds(calls, jax.block_until_ready, 5, 0.001, min)
             if over_peer(record) > 1.1 or over_best_path(record) > 1.1:  # Is it noise?
-                record["times"] = timing.microseconds(calls, jax.block_until_ready, 15, 0.003)
+                record["times"] = timing.microseconds(calls, jax.block_until_ready, 25, 0.001, min)
     return [record for record, _ in cases]
 
 
@@ -184,7 +188,7 @@ def main() -> None:
     shapes = shapes | {"tenth": (shapes["large"][0] // 10, shapes["large"][1])}
     groups = [
         (loss, name, shapes[name], dtype)
-        for name, loss, dtype in itertools.product(shapes, LOSSES, ["float32", "bfloat16"])
+        for loss, name, dtype in itertools.product(LOSSES, shapes, ["float32", "bfloat16"])
         if re.search(arguments.only, f"{loss} {name} {dtype}")
         and not (loss == "siglip" and name in ("narrow", "one row", "tenth"))
     ]

@@ -19,8 +19,9 @@ def microseconds(
     wait: Callable[[Any], Any],
     rounds: int = 7,
     round_seconds: float = 0.02,
+    typical: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """The median round of each call. Taking turns spreads any drift over all of them."""
+    """The typical round of each call. Taking turns spreads any drift over all of them."""
     repeats = {}
     for name, call in calls.items():
         seconds_for(call, wait)
@@ -29,4 +30,4 @@ def microseconds(
     for _ in range(rounds):
         for name, call in calls.items():
             times[name].append(seconds_for(call, wait, repeats[name]))
-    return {name: statistics.median(found) * 1e6 for name, found in times.items()}
+    return {name: typical(found) * 1e6 for name, found in times.items()}

@@ -52,17 +52,17 @@ def formula_operands(operands: Operands) -> Operands:
     return {name: value for name, value in operands.items() if name not in _AROUND_FORMULA}
 
 
-def weigh(terms: Array, operands: Operands) -> Array:
+def weigh(terms: Array, operands: Operands, multiply: Callable = times) -> Array:
     """Applies whichever of weights, poison and mask are among `operands`."""
     if "weights" in operands:
-        terms = times(operands["weights"], terms)
+        terms = multiply(operands["weights"], terms)
     if "poison" in operands:
         terms = terms * operands["poison"]
     return jnp.where(operands["where"], terms, 0.0) if "where" in operands else terms
 
 
-def scaled(sums: Array, operands: Operands) -> Array:
-    return times(operands["scale"], sums) if "scale" in operands else sums
+def scaled(sums: Array, operands: Operands, multiply: Callable = times) -> Array:
+    return multiply(operands["scale"], sums) if "scale" in operands else sums
 
 
 def slope_dtype(dtype: np.dtype) -> np.dtype:

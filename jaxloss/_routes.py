@@ -58,21 +58,14 @@ def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
         return False
     if job.class_axis is not None:
         return job.class_axis == -1 and width >= _MIN_CLASSES
-    if width < _MIN_WIDTH or -1 not in job.sum_axes:
-        return False
-    # With four-byte logits XLA has the time for any formula.
-    return predictions.itemsize == 2 or _xla_stumbles(job, operands)
+    return width >= _MIN_WIDTH and -1 in job.sum_axes
 
 
 def _wins_rescaled(job: Job, operands: Operands) -> bool:
-    return job.class_axis is not None or _xla_stumbles(job, operands)
-
-
-def _xla_stumbles(job: Job, operands: Operands) -> bool:
-    """Elementwise jobs that XLA takes a second pass for, or cannot read in wide loads."""
-    predictions, width = operands["predictions"], _row_width(job, operands)
-    odd_rows = width % 2 == 1 and width < predictions.size
-    return "positives" in operands or odd_rows
+    """XLA takes several passes over a row, and is slow with indices and with odd rows."""
+    width = _row_width(job, operands)
+    odd_rows = width % 2 == 1 and width < operands["predictions"].size
+    return job.class_axis is not None or "positives" in operands or odd_rows
 
 
 def _row_width(job: Job, operands: Operands) -> int:

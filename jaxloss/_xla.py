@@ -10,12 +10,11 @@ from jax import Array, lax
 
 from jaxloss import _positives
 from jaxloss._autodiff import with_rule
+from jaxloss._formulas.guards import moving_only_where, product
 from jaxloss._formulas.row import PER_CLASS, Tile
 from jaxloss._job import Job, Operands, formula_operands, scaled, weigh
 from jaxloss._mesh import devices_unseen, first_column, varying, varying_axes
 
-# Stands in for masked elements: a valid logit, probability, label and weight.
-_HARMLESS = 0.5
 _RUN = 512  # Terms in the first stage of a long sum on a GPU.
 
 
@@ -55,15 +54,15 @@ def _total(job: Job, moving: Operands, fixed: Operands) -> Array:
         # Masking the terms alone would leave 0 * NaN in the gradients.
         for name, value in operands.items():
             if value.dtype == job.dtype and name != "scale":
-                operands[name] = jnp.where(operands["where"], value, _HARMLESS)
+                operands[name] = moving_only_where(operands["where"], value)
 
     rule = _elementwise_rule(job) if job.class_axis is None else _row_rule(job, job.class_axis, value_only=not moving)
     inputs = formula_operands(operands)
     terms = rule({name: inputs.pop(name) for name in moving if name in inputs}, inputs)
-    terms = weigh(terms, operands)
+    terms = weigh(terms, operands, product)
     if axes := [axis for axis in job.sum_axes if axis != job.class_axis]:
         terms = _sum(terms, axes)
-    return scaled(terms, operands)
+    return scaled(terms, operands, product)
 
 
 def _elementwise_rule(job: Job) -> Callable[[Operands, Operands], Array]:
@@ -125,10 +124,10 @@ class _WholeRows:
 
         return jax.tree.map(pick, self._arrays)
 
-    def without(self, index: Array, tile: Tile, values: Array) -> Array:
+    def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
         exact_as_floats = isinstance(self.size, int) and self.size <= 2**24
         if not (jax.default_backend() == "cpu" and self._value_only and exact_as_floats):
-            return jnp.where(tile["column"] == index, 0.0, values)
+            return jnp.where(tile["column"] == index, 0.0 if by is None else by, values)
         # With no select before it, a CPU's sum needs no temporary array: see `apart_on_cpu`.
         distance = tile["column"].astype(values.dtype) - index.astype(values.dtype)
         return values * jnp.minimum(jnp.abs(distance), 1.0)

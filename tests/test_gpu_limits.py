@@ -52,7 +52,7 @@ def test_vmap_over_more_than_65535(loss):
         ("sigmoid", (1021, 30011)),
         ("positives", (1021, 30011)),
         ("integer", (1021, 50257)),
-        ("distillation", (257, 50257)),
+        ("distillation", (509, 50257)),
         ("linear", (150001, 100)),
         ("linear", (150001, 320)),
     ],

@@ -157,3 +157,8 @@ def test_checkify_gives_the_eager_message(transform, stays_fast):
     assert "probs must be in [0, 1], but holds -0.5. If these are logits" in error.get()
     if stays_fast:  # Any effect takes the whole program off jit's fast dispatch.
         assert not step.trace(probs).jaxpr.effects
+
+
+def test_an_unbatched_option_keeps_vmap_on_fast_dispatch():
+    step = jax.jit(jax.vmap(jax.grad(partial(jaxloss.softmax_kl_divergence, temperature=2.0))))
+    assert not step.trace(jnp.ones((2, 3)), jnp.ones((2, 3))).jaxpr.effects

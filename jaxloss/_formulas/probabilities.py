@@ -14,7 +14,8 @@ from jaxloss._formulas.domains import (
     is_rounded_probability,
     within,
 )
-from jaxloss._formulas.numerics import at_least, poison
+from jaxloss._formulas.guards import floored, moving_only_where, quotient
+from jaxloss._formulas.numerics import poison
 from jaxloss._formulas.row import Row, Slopes, Tile, unmasked
 
 PADDLE_LOG_FLOOR = -100.0
@@ -25,11 +26,10 @@ CAFFE2_PROBABILITY_FLOOR = 1e-20
 def binary(predictions: Array, labels: Array) -> tuple[Array, Array]:
     p = within(is_probability, predictions)
     y = binary_labels(labels, p)
-    # The inner selects keep an infinite derivative of log out of mixed second derivatives.
-    log_p = jnp.where(p == 0, -jnp.inf, jnp.log(jnp.where(p == 0, 1.0, p)))
-    log_q = jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))
-    value = (y - 1) * at_least(log_q, PADDLE_LOG_FLOOR) - y * at_least(log_p, PADDLE_LOG_FLOOR)
-    return value, _over_floored(p - y, p * (1 - p), PADDLE_VARIANCE_FLOOR)
+    log_p = floored(jnp.log(moving_only_where(p != 0, p)), PADDLE_LOG_FLOOR)
+    log_q = floored(jnp.log1p(-moving_only_where(p != 1, p)), PADDLE_LOG_FLOOR)
+    slope = quotient(p - y, floored(p * (1 - p), PADDLE_VARIANCE_FLOOR))
+    return (y - 1) * log_q - y * log_p, slope
 
 
 def categorical(predictions: Array, labels: Array) -> tuple[Array, Array]:
@@ -56,29 +56,23 @@ def label(row: Row, indices: Array) -> tuple[Array, Slopes]:
 
 def kl(predictions: Array, targets: Array) -> tuple[Array, Array]:
     targets = targets.astype(predictions.dtype)
-    absent = targets <= 0
-    mass = jnp.where(absent, 1.0, targets)
-    return _kl(predictions, mass, jnp.log(mass), absent)
+    present = ~(targets <= 0)  # NaN is present, so that it shows.
+    mass = moving_only_where(present, targets)
+    return _kl(predictions, mass, jnp.log(mass), present)
 
 
 def kl_of_log_targets(predictions: Array, targets: Array) -> tuple[Array, Array]:
-    mass = jnp.exp(targets.astype(predictions.dtype))
-    absent = mass == 0
-    return _kl(predictions, mass, jnp.where(absent, 0.0, targets), absent)
+    targets = targets.astype(predictions.dtype)
+    present = jnp.exp(targets) != 0
+    log_mass = moving_only_where(present, targets)
+    return _kl(predictions, jnp.exp(log_mass), log_mass, present)
 
 
-def _kl(predictions: Array, mass: Array, log_mass: Array, absent: Array) -> tuple[Array, Array]:
-    value = mass * (log_mass - jnp.where(absent, 0.0, predictions))
-    return jnp.where(absent, 0.0, value), jnp.where(absent, 0.0, -mass)
+def _kl(predictions: Array, mass: Array, log_mass: Array, present: Array) -> tuple[Array, Array]:
+    value = mass * (log_mass - moving_only_where(present, predictions))
+    return jnp.where(present, value, 0.0), jnp.where(present, -mass, 0.0)
 
 
 def _surprise(probs: Array) -> tuple[Array, Array]:
-    p = within(is_rounded_probability, probs)
-    floor = CAFFE2_PROBABILITY_FLOOR
-    return -jnp.log(at_least(p, floor)), _over_floored(-1.0, p, floor)
-
-
-def _over_floored(numerator: Array | float, divisor: Array, floor: float) -> Array:
-    """`numerator / max(divisor, floor)`; differentiating that squares the floor to 0."""
-    floored = divisor < floor
-    return jnp.where(floored, numerator * (1 / floor), numerator / jnp.where(floored, 1.0, divisor))
+    p = floored(within(is_rounded_probability, probs), CAFFE2_PROBABILITY_FLOOR)
+    return -jnp.log(p), quotient(-jnp.ones_like(p), p)

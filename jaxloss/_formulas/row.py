@@ -31,8 +31,8 @@ class Row(Protocol):
     def at(self, index: Array) -> Tile:
         """The operands at one class. An index out of range reads the nearest class."""
 
-    def without(self, index: Array, tile: Tile, values: Array) -> Array:
-        """A tile of finite `values`, with 0 in one class."""
+    def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
+        """A tile of `values` with one class set to `by`. With no `by`, finite ones to 0."""
 
 
 def unmasked(tile: Tile, value: Array, otherwise: float = 0.0) -> Array:

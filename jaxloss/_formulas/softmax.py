@@ -94,7 +94,7 @@ def integer_labels(
         return _class_weighted(tile, jnp.ones_like(tile["predictions"]))
 
     def others(tile: Tile) -> Array:
-        return row.without(indices, tile, jnp.exp(centred(tile)))
+        return row.replace(tile, jnp.exp(centred(tile)), indices)
 
     def summands(tile: Tile) -> dict[str, Array]:
         x = centred(tile)
@@ -132,7 +132,7 @@ def integer_labels(
 
         def predictions(tile: Tile) -> Array:
             slope = elsewhere * others(tile)
-            slope = jnp.where(tile["column"] == indices, at_label, slope)
+            slope = row.replace(tile, slope, indices, at_label)
             if share is not None:
                 slope -= cotangent * share * spread(tile)
             return unmasked(tile, slope)

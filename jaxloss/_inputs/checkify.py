@@ -17,30 +17,33 @@ from jaxloss._inputs.values import Findings
 def reported(loss: Array, findings: Findings) -> Array:
     """`loss`, unchanged, with a `debug_check` for each finding."""
     # JAX takes this for a use of the loop, and keeps it. XLA folds it to 1, and drops it.
-    one = _beneath_vmap(findings) * 0 + 1
+    one = _beneath_vmap(findings, lax.stop_gradient(loss)) * 0 + 1
     return loss * one.astype(loss.dtype)
 
 
-def _beneath_vmap(findings: Findings) -> Array:
-    """Places the loop outside any `vmap` in progress, with the batch's findings merged."""
+def _beneath_vmap(findings: Findings, witness: Array) -> Array:
+    """Places the loop outside any `vmap` in progress, with the batch's findings merged.
+
+    `witness` is batched whenever anything is, even if the findings are not.
+    """
     placed = []
 
     @jax.custom_batching.custom_vmap
-    def probe(findings: Findings) -> Array:
+    def probe(findings: Findings, witness: Array) -> Array:
         return jnp.int32(1)
 
     @probe.def_vmap
-    def _(size: int, mapped: list, findings: Findings) -> tuple[Array, bool]:
+    def _(size: int, mapped: list, findings: Findings, witness: Array) -> tuple[Array, bool]:
         if size == 0:
             return jnp.int32(1), False
         placed.append(True)
         # Where nothing is invalid, the example is the lowest value of its dtype.
         merged = {text: (bad.any(), example.max()) for text, (bad, example) in findings.items()}
-        return _beneath_vmap(merged), False
+        return _beneath_vmap(merged, witness), False
 
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(findings)):
         return jnp.int32(1)  # Beneath an eager `vmap`; `checkify` would have traced it.
-    one = probe(findings)
+    one = probe(findings, witness)
     if placed:
         return one
     # JAX's self-checks would notice the undeclared effects.

@@ -20,10 +20,13 @@ _STATIC = frozenset({"reduction", "axis", "axis_name", "implementation", "ignore
 def entry(function: Callable[..., tuple[Array, Findings]]) -> Callable[..., Array]:
     """Compiles `function`, so that an eager call is as fused as one under `jit`."""
 
-    def traced(static: tuple, arrays: dict[str, Any]) -> tuple[Array, Findings]:
+    def traced(static: tuple, arrays: dict[str, Any]) -> tuple[Array, Findings, Array | None]:
         options = dict(static)
         require_choice("implementation", options.get("implementation"), (None, "xla", "mosaic_gpu"))
-        return function(**options, **arrays)
+        loss, findings = function(**options, **arrays)
+        # One flag for all, because each that an eager call reads is a trip to the device.
+        flags = [invalid for invalid, _ in findings.values()]
+        return loss, findings, functools.reduce(jnp.logical_or, flags) if flags else None
 
     traced.__name__ = function.__name__.lstrip("_")
     compiled = jax.jit(traced, static_argnums=0)
@@ -36,14 +39,13 @@ def entry(function: Callable[..., tuple[Array, Findings]]) -> Callable[..., Arra
                 static.append((name, _hashable(name, value)))
             else:
                 arrays[name] = _converted(name, value)
-        loss, findings = compiled(tuple(static), arrays)
-        pending = {}
-        for message, (invalid, example) in findings.items():
-            if isinstance(invalid, jax.core.Tracer):
-                pending[message] = invalid, example
-            elif invalid:
-                raise ValueError(message.format(example))
-        return reported(loss, pending) if pending else loss
+        loss, findings, any_invalid = compiled(tuple(static), arrays)
+        if isinstance(any_invalid, jax.core.Tracer):
+            return reported(loss, findings)
+        if any_invalid:
+            messages = [text.format(value) for text, (invalid, value) in findings.items() if invalid]
+            raise ValueError(" ".join(messages))
+        return loss
 
     return call
 

@@ -86,9 +86,11 @@ def find(name: str, value: Array, domain: Domain, keep: Array | None = None) -> 
     invalid = ~domain.contains(value)
     if keep is not None:
         invalid &= keep
-    lowest = jnp.iinfo(jnp.int32).min if domain.of_indices else -jnp.inf
-    example = jnp.max(jnp.where(invalid, value, lowest), initial=lowest)
-    return {domain.message(name): (invalid.any(), example)}
+    # One reduction gives both answers: `nothing` is below every example.
+    least = (jnp.iinfo if domain.of_indices else jnp.finfo)(value.dtype).min
+    nothing, least = (least, least + 1) if domain.of_indices else (-jnp.inf, least)
+    example = jnp.max(jnp.where(invalid, jnp.maximum(value, least), nothing), initial=nothing)
+    return {domain.message(name): (example != nothing, example)}
 
 
 def poisoned(name: str, value: Array, domain: Domain) -> tuple[Array, Findings]:

@@ -18,7 +18,7 @@ from jaxloss._formulas.numerics import Divide
 # Pallas's interpreter runs none of these. The tests set this to get plain equivalents.
 interpreted = False
 
-_SCALAR = plgpu.Layout.WG_SPLAT(())
+SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def fast_divide(layout: Any) -> Divide:
@@ -56,9 +56,9 @@ def load_bytes(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layo
     """
     if interpreted:
         return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]].astype(jnp.int8)
-    result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else _SCALAR)
+    result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else SCALAR)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * len(position)), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[SCALAR] * len(position)), return_type=result)
     def load(_: Any, array: Any, *position: Any) -> Any:
         window = _window(array, position, math.prod(shape))
         if not shape:
@@ -91,36 +91,22 @@ def synchronise_warpgroup() -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
-def synchronise_cluster() -> None:
-    """CUDA's cluster barrier, after which the blocks see each other's shared memory.
-
-    It arrives relaxed, behind a fence within the block. A releasing arrival would wait
-    for every global store in flight on the multiprocessor, which costs a fifth of the speed.
-    """
-
-    @plgpu.inline_mgpu()
-    def barrier(_: Any) -> None:
-        _run_ptx("fence.acq_rel.cta; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
-
-    barrier()
-
-
 def prefetch(ref: Any, position: tuple[Any, ...], size: int) -> None:
     """Asks the L2 cache for `size` elements, which must start and end on 16 bytes."""
     if interpreted:
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * len(position)))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[SCALAR] * len(position)))
     def request(_: Any, array: Any, *position: Any) -> None:
         pointer = utils.memref_ptr(_window(array, position, size))
         operands = [mgpu.single_thread_predicate(), pointer]
         instruction = f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size * ref.dtype.itemsize};"
-        _run_ptx(instruction, operands, "b,l")
+        run_ptx(instruction, operands, "b,l")
 
     request(ref, *map(jnp.int32, position))
 
 
-def _run_ptx(code: str, operands: Any = (), constraints: str = "") -> None:
+def run_ptx(code: str, operands: Any = (), constraints: str = "") -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, code, constraints, has_side_effects=True)
 
 

@@ -17,11 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._formulas.row import PER_CLASS, Tile
 from jaxloss._job import Job, Operands, formula_operands, scaled, slope_dtype, weigh
 from jaxloss._kernels import geometry
-from jaxloss._kernels.intrinsics import synchronise_cluster
+from jaxloss._kernels.cluster import Mailbox
 from jaxloss._kernels.launch import Refs, launch
 from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
 
-_MAIL_SLOTS = 8  # One for each maximum and sum that a formula takes.
 
 
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
@@ -73,8 +72,6 @@ def _launch(
             return jnp.float32(0)
 
         outputs["terms"][index] = work() if keep is None else lax.cond(keep, work, skip)
-        if cut.blocks > 1:
-            synchronise_cluster()  # A block's mail must outlive the last read of it.
 
     types = {"terms": jax.ShapeDtypeStruct((table.rows,), job.dtype)}
     for name in sorted(wanted):
@@ -82,7 +79,7 @@ def _launch(
     scratch = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
     scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
     if cut.blocks > 1:
-        scratch["mail"] = plgpu.SMEM((_MAIL_SLOTS,), job.dtype)
+        scratch |= Mailbox.scratch(cut.blocks)
     found = launch(rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks)
     terms = found.pop("terms").reshape(*shape[:-1], 1)
     return terms, {name: slope.reshape(shape) for name, slope in found.items()}
@@ -104,7 +101,7 @@ class _ResidentRow:
             )
         self._edges = [(span, self._tile(span)) for span in tiles.edges()]
         self._arrived = False
-        self._slots = iter(range(_MAIL_SLOTS))
+        self._mailbox = Mailbox(scratch, tiles.block) if tiles.cut.blocks > 1 else None
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
         return self._reduce(lambda span, tile: of(tile), jnp.maximum, jnp.max, -jnp.inf)
@@ -118,8 +115,8 @@ class _ResidentRow:
         column = jnp.minimum(jnp.maximum(index, 0), self.size - 1)
         return {name: self._tiles.element(name, column) for name in sorted(self.names)}
 
-    def without(self, index: Array, tile: Tile, values: Array) -> Array:
-        return jnp.where(tile["column"] == index, 0.0, values)
+    def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
+        return jnp.where(tile["column"] == index, 0.0 if by is None else by, values)
 
     def write(self, outputs: dict[str, tuple[Any, Callable[[Tile], Array]]]) -> None:
         def write_tile(span: Span, tile: Tile) -> None:
@@ -147,7 +144,7 @@ class _ResidentRow:
             edges = jax.tree.map(lambda a, b: collapse(combine(a, b)), *(of(*e) for e in self._edges))
             owned = self._tiles.block == 0
             found = jax.tree.map(lambda a, b: combine(a, jnp.where(owned, b, start)), found, edges)
-        return self._across_blocks(found, combine)
+        return self._mailbox.reduce(found, combine) if self._mailbox else found
 
     def _step(self, step: Any) -> tuple[Span, Tile]:
         span = self._tiles.span(step)
@@ -164,18 +161,3 @@ class _ResidentRow:
         stored |= {name: self._tiles.fetch(name, span) for name in sorted(self.names - stored.keys())}
         tile = {name: self._tiles.decoded(name, value) for name, value in stored.items()}
         return tile | {"column": span.columns()}
-
-    def _across_blocks(self, values: Operands, combine: Callable) -> Operands:
-        """Combines each block's scalars, in the same order in every block."""
-        blocks = self._tiles.cut.blocks
-        if blocks == 1:
-            return values
-        mail, slots = self._scratch["mail"], {name: next(self._slots) for name in values}
-        for name, value in values.items():
-            mail[slots[name]] = value
-        synchronise_cluster()
-        peers = [plgpu.cluster_ref(mail, {"block": jnp.int32(block)}) for block in range(blocks)]
-        return {
-            name: functools.reduce(combine, [peer[slot] for peer in peers])
-            for name, slot in slots.items()
-        }
