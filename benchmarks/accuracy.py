@@ -31,7 +31,9 @@ def through_torch(x: np.ndarray, y: np.ndarray) -> Pair:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     logits, labels = (torch.tensor(a, dtype=torch.float32, device=device) for a in (x, y))
-    terms = torch.nn.functional.binary_cross_entropy_with_logits(logits.requires_grad_(), labels, reduction="none")
+    terms = torch.nn.functional.binary_cross_entropy_with_logits(
+        logits.requires_grad_(), labels, reduction="none"
+    )
     return terms.detach().cpu().numpy(), torch.autograd.grad(terms.sum(), logits)[0].cpu().numpy()
 
 
@@ -41,8 +43,12 @@ def errors(found: Pair, x: np.ndarray, y: np.ndarray) -> list[float]:
     wrongness = sign * x.astype(np.float64)
     exact = np.logaddexp(0, wrongness), sign * np.exp(-np.logaddexp(0, -wrongness))
     # Results below 1e-30 are on their way to underflow, so there the error is absolute.
-    relative = [np.abs(a - b) / np.maximum(np.abs(b), 1e-30) for a, b in zip(found, exact, strict=True)]
-    return [float(error[np.abs(x) <= limit].max()) for limit in (*BOUNDS, np.inf) for error in relative]
+    relative = [
+        np.abs(a - b) / np.maximum(np.abs(b), 1e-30) for a, b in zip(found, exact, strict=True)
+    ]
+    return [
+        float(error[np.abs(x) <= limit].max()) for limit in (*BOUNDS, np.inf) for error in relative
+    ]
 
 
 def main() -> None:
@@ -51,7 +57,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     halves = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
-    grid = np.concatenate([halves[np.isfinite(halves)], np.linspace(-80, 80, 2**22, dtype=np.float32)])
+    grid = np.concatenate(
+        [halves[np.isfinite(halves)], np.linspace(-80, 80, 2**22, dtype=np.float32)]
+    )
     x = np.stack([grid, grid])
     y = np.broadcast_to([[False], [True]], x.shape)
     contenders: dict[str, Callable[[], Pair]] = {}
@@ -59,7 +67,9 @@ def main() -> None:
     for name, path in paths.items():
         loss = partial(jaxloss.sigmoid_binary_cross_entropy, implementation=path)
         for dtype in (np.float32, np.bool_):
-            contenders[f"jaxloss {name}, {np.dtype(dtype)} labels"] = partial(through_jax, loss, x, y.astype(dtype))
+            contenders[f"jaxloss {name}, {np.dtype(dtype)} labels"] = partial(
+                through_jax, loss, x, y.astype(dtype)
+            )
     contenders["Optax"] = partial(through_jax, optax.sigmoid_binary_cross_entropy, x, y)
     if importlib.util.find_spec("torch"):
         contenders["PyTorch"] = partial(through_torch, x, y)
@@ -68,7 +78,11 @@ def main() -> None:
     ranges = [*(f"to {limit}" for limit in BOUNDS), "anywhere"]
     header = ["", *(f"{what} {where}" for where in ranges for what in ("loss", "gradient"))]
     rows = [[name, *(f"{error:.1e}" for error in worst)] for name, worst in found.items()]
-    report.publish(f"{report.machine('torch')}\n\n{report.table(header, rows)}", "accuracy", arguments.out)
+    report.publish(
+        f"{report.machine('torch')}\n\n{report.table(header, rows)}",
+        f"accuracy-{jax.default_backend()}",
+        arguments.out,
+    )
     bounds = np.repeat(list(BOUNDS.values()), 2)
     if not all((worst[:4] <= bounds).all() for name, worst in found.items() if "jaxloss" in name):
         raise SystemExit("jaxloss is outside its documented bounds")

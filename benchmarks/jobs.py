@@ -63,7 +63,8 @@ def _ours(function: Function, *extra: str, **fixed: Any) -> Function:
     def mean(*arrays: Array, **options: Any) -> Array:
         split = len(arrays) - len(extra)
         named = dict(zip(extra, arrays[split:], strict=True))
-        return function(*arrays[:split], **named, **fixed, **options, reduction="mean").mean()
+        loss = function(*arrays[:split], **named, **fixed, **options, reduction="mean")
+        return loss.mean() if loss.ndim else loss
 
     return mean
 
@@ -94,7 +95,9 @@ def _softmax_job(shape: tuple[int, int], dtype: Any = BF16, **traits: Any) -> Jo
 
 
 def _variant(job: Job, note: str, ours: Function, optax: Function | None, *extra: Input) -> Job:
-    return Job(f"{job.name}, {note}", job.inputs + extra, ours, optax and _mean(optax), paths=job.paths)
+    return Job(
+        f"{job.name}, {note}", job.inputs + extra, ours, optax and _mean(optax), paths=job.paths
+    )
 
 
 def _value_only(job: Job) -> Job:
@@ -115,15 +118,45 @@ def _sigmoid_variants(base: Job) -> list[Job]:
     return [
         _variant(base, "log-D trick", _sigmoid(log_d_trick=True), jax_peers.log_d_trick),
         _variant(base, "unjoined", _sigmoid(unjoined_lr_loss=True), jax_peers.unjoined),
-        _variant(base, "smoothing", _sigmoid(label_smoothing=0.1), lambda x, y: peer(x, y.astype(F32) * 0.9 + 0.05)),
-        _variant(base, "pos_weight", _sigmoid("pos_weight"), jax_peers.weighted_sigmoid, uniform((classes,))),
-        _variant(base, "weights", _sigmoid("weights"), lambda x, y, w: w * peer(x, y), Input("uniform", shape, BF16)),
-        _variant(base, "mask", _sigmoid("where"), lambda x, y, keep: peer(x, y).mean(where=keep), Input("binary", shape, bool, 0.9)),
+        _variant(
+            base,
+            "smoothing",
+            _sigmoid(label_smoothing=0.1),
+            lambda x, y: peer(x, y.astype(F32) * 0.9 + 0.05),
+        ),
+        _variant(
+            base,
+            "pos_weight",
+            _sigmoid("pos_weight"),
+            jax_peers.weighted_sigmoid,
+            uniform((classes,)),
+        ),
+        _variant(
+            base,
+            "weights",
+            _sigmoid("weights"),
+            lambda x, y, w: w * peer(x, y),
+            Input("uniform", shape, BF16),
+        ),
+        _variant(
+            base,
+            "mask",
+            _sigmoid("where"),
+            lambda x, y, keep: peer(x, y).mean(where=keep),
+            Input("binary", shape, bool, 0.9),
+        ),
         _variant(base, "row means", _sigmoid(axis=-1), peer),
         odd,
         _variant(odd, "row means", _sigmoid(axis=-1), peer),
+        _variant(_sigmoid_job((8192, 30011), BF16), "row means", _sigmoid(axis=-1), peer),
         _sigmoid_job((2**24, 10), BF16, torch=None),
-        _variant(base, "times a traced scalar", lambda x, y, s, **o: s * mean(x, y, **o), lambda x, y, s: s * peer(x, y).mean(), uniform(())),
+        _variant(
+            base,
+            "times a traced scalar",
+            lambda x, y, s, **o: s * mean(x, y, **o),
+            lambda x, y, s: s * peer(x, y).mean(),
+            uniform(()),
+        ),
         Job(
             f"{base.name}, behind a matmul of depth 256",
             (*layer(rows, 256, classes, BF16)[:2], base.inputs[1]),
@@ -139,10 +172,19 @@ def _softmax_variants(base: Job) -> list[Job]:
     rows, classes = base.inputs[0].shape
     base = dataclasses.replace(base, paths=())
     return [
-        *(_softmax_job(shape, torch=None) for shape in [(16384, 32771), (8192, 50257), (8192, 128257)]),
+        *(
+            _softmax_job(shape, torch=None)
+            for shape in [(16384, 32771), (8192, 50257), (8192, 128257)]
+        ),
         _variant(base, "smoothing", _integer(label_smoothing=0.1), None),
         _variant(base, "weights", _integer("weights"), None, Input("uniform", (rows,), F32)),
-        _variant(base, "class weights", _integer("class_weights"), None, Input("uniform", (classes,), F32)),
+        _variant(
+            base,
+            "class weights",
+            _integer("class_weights"),
+            None,
+            Input("uniform", (classes,), F32),
+        ),
         _variant(base, "z_loss", _integer(z_loss=1e-4), None),
     ]
 
@@ -158,10 +200,28 @@ def _layer_jobs() -> list[Job]:
         (128, 768, 2812281): {},
     }
     return [
-        Job(f"linear {_size(*shape)}", layer(*shape, BF16), linear, _mean(jax_peers.linear), "linear", 2, others=others, **traits)
+        Job(
+            f"linear {_size(*shape)}",
+            layer(*shape, BF16),
+            linear,
+            _mean(jax_peers.linear),
+            "linear",
+            2,
+            others=others,
+            **traits,
+        )
         for shape, others in shapes.items()
     ] + [
-        Job(f"SigLIP {count} pairs × 768", pairs(count, 768, BF16), siglip, _mean(jax_peers.siglip), "siglip", 4, others=matmuls, **traits)
+        Job(
+            f"SigLIP {count} pairs × 768",
+            pairs(count, 768, BF16),
+            siglip,
+            _mean(jax_peers.siglip),
+            "siglip",
+            4,
+            others=matmuls,
+            **traits,
+        )
         for count in (16384, 32768)
     ]
 
@@ -169,8 +229,17 @@ def _layer_jobs() -> list[Job]:
 def gpu_jobs() -> list[Job]:
     shape, wide = (8192, 32768), (4096, 131072)
     size = _size(*shape)
-    sigmoid, softmaxes = _sigmoid_job(shape, BF16), [_softmax_job(s) for s in [(16384, 32768), (8192, 131072)]]
-    focal = Job(f"focal {size} bfloat16", sigmoid.inputs, _ours(jaxloss.sigmoid_focal_loss, alpha=0.25), _mean(jax_peers.focal), "focal")
+    sigmoid, softmaxes = (
+        _sigmoid_job(shape, BF16),
+        [_softmax_job(s) for s in [(16384, 32768), (8192, 131072)]],
+    )
+    focal = Job(
+        f"focal {size} bfloat16",
+        sigmoid.inputs,
+        _ours(jaxloss.sigmoid_focal_loss, alpha=0.25),
+        _mean(jax_peers.focal),
+        "focal",
+    )
     distillation = Job(
         f"distillation {_size(*wide)} bfloat16",
         (logits(wide, BF16),) * 2,
@@ -186,10 +255,30 @@ def gpu_jobs() -> list[Job]:
         sigmoid,
         _sigmoid_job(shape, BF16, jnp.int8),
         _sigmoid_job(shape, BF16, bool),
-        Job(f"Positives {size} bfloat16", (logits(shape, BF16), indices((8192, 8), 32768)), _ours(with_positives), _mean(jax_peers.positives), "positives"),
+        Job(
+            f"Positives {size} bfloat16",
+            (logits(shape, BF16), indices((8192, 8), 32768)),
+            _ours(with_positives),
+            _mean(jax_peers.positives),
+            "positives",
+        ),
         focal,
-        Job(f"BCE {size} float32", probabilities, _ours(jaxloss.binary_cross_entropy), _mean(jax_peers.binary), "binary", paths=()),
-        Job(f"KL {size} float32", distributions, _ours(jaxloss.kl_divergence), _mean(jax_peers.kl), "kl", paths=()),
+        Job(
+            f"BCE {size} float32",
+            probabilities,
+            _ours(jaxloss.binary_cross_entropy),
+            _mean(jax_peers.binary),
+            "binary",
+            paths=(),
+        ),
+        Job(
+            f"KL {size} float32",
+            distributions,
+            _ours(jaxloss.kl_divergence),
+            _mean(jax_peers.kl),
+            "kl",
+            paths=(),
+        ),
         *softmaxes,
         distillation,
         *_sigmoid_variants(sigmoid),
@@ -207,5 +296,13 @@ def cpu_jobs() -> list[Job]:
         _sigmoid_job((2048, 2048), F32, **traits),
         _softmax_job((2048, 2048), F32, **traits),
         *_small_jobs(),
-        Job(f"linear {_size(*shape)} float32", layer(*shape, F32), linear, _mean(jax_peers.linear), "linear", 2, **traits),
+        Job(
+            f"linear {_size(*shape)} float32",
+            layer(*shape, F32),
+            linear,
+            _mean(jax_peers.linear),
+            "linear",
+            2,
+            **traits,
+        ),
     ]

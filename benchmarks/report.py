@@ -20,11 +20,13 @@ def machine(*packages: str) -> str:
     device = jax.devices()[0]
     parts = [f"CPU, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind]
     for package in ("jax", "optax", *packages):
-        parts += [f"{package} {d.version}" for d in importlib.metadata.distributions(name=package)][:1]
+        parts += [f"{package} {d.version}" for d in importlib.metadata.distributions(name=package)][
+            :1
+        ]
     return ", ".join(parts) + "."
 
 
 def publish(text: str, name: str, folder: Path) -> None:
     print(text)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}-{jax.default_backend()}.md").write_text(text)
+    (folder / f"{name}.md").write_text(text)

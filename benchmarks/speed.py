@@ -35,7 +35,9 @@ def _norm(array: jax.Array) -> jax.Array:
 def measure_jax(job: Job) -> dict[str, Result]:
     functions = {"jaxloss": job.ours, "Optax": job.optax} | job.others
     functions |= {
-        name: partial(job.ours, implementation=path) for name, path in OURS.items() if path in job.paths
+        name: partial(job.ours, implementation=path)
+        for name, path in OURS.items()
+        if path in job.paths
     }
     arrays, calls, found = inputs.draw(job.inputs), {}, {}
     for name, function in functions.items():
@@ -43,7 +45,9 @@ def measure_jax(job: Job) -> dict[str, Result]:
             continue
         is_loss = name in OURS or name in PEERS
         differentiate = is_loss and job.moving
-        step = jax.jit(jax.value_and_grad(function, range(job.moving)) if differentiate else function)
+        step = jax.jit(
+            jax.value_and_grad(function, range(job.moving)) if differentiate else function
+        )
         try:
             memory = step.lower(*arrays).compile().memory_analysis().temp_size_in_bytes
         except ValueError as error:
@@ -53,7 +57,8 @@ def measure_jax(job: Job) -> dict[str, Result]:
         calls[name] = partial(step, *arrays)
         checks = [float(_norm(leaf)) for leaf in jax.tree.leaves(calls[name]())[:2] if is_loss]
         found[name] = memory, checks
-    times = timing.microseconds(calls, jax.block_until_ready)
+    rounds = 41 if job.bytes_moved < 2**24 else 7  # Small jobs mostly time a noisy host.
+    times = timing.microseconds(calls, jax.block_until_ready, rounds)
     return {name: Result(times[name], *found[name]) for name in calls}
 
 
@@ -71,7 +76,9 @@ def run_library(library: str, pattern: str) -> Results:
 
 def copy_microseconds() -> float:
     (array,) = inputs.draw((inputs.logits((COPY_BYTES // 8,), jnp.float32),))
-    return timing.microseconds({"": partial(jax.jit(lambda x: x + 1), array)}, jax.block_until_ready)[""]
+    return timing.microseconds(
+        {"": partial(jax.jit(lambda x: x + 1), array)}, jax.block_until_ready
+    )[""]
 
 
 def require_agreement(name: str, results: dict[str, Result]) -> None:
@@ -94,7 +101,9 @@ def tables(selected: list[Job], results: Results, copy_time: float | None) -> st
         cells = [found.get(name) for name in columns]
         times.append([job.name, *ratios, *(f"{c.microseconds:.0f}" if c else "" for c in cells)])
         sizes = [None if c is None else c.temporary_bytes for c in cells]
-        memory.append([job.name, *("" if size is None else f"{size / 2**20:.1f}" for size in sizes)])
+        memory.append(
+            [job.name, *("" if size is None else f"{size / 2**20:.1f}" for size in sizes)]
+        )
     rate = f" A copy moves {COPY_BYTES / copy_time / 1e6:.2f} TB/s." if copy_time else ""
     return (
         f"{report.machine('torch', 'liger_kernel')}{rate}\n\n**Microseconds a call**\n\n"
@@ -112,16 +121,19 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     selected = chosen(arguments.only)
+    copy_time = copy_microseconds() if jax.default_backend() == "gpu" else None
+    print(f"copy: {copy_time}", flush=True)
     results: Results = {job.name: {} for job in selected}
     for library in filter(importlib.util.find_spec, ["jax", "torch"]):
         # A process each, so that one library's allocator does not starve the other.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             for name, found in pool.submit(run_library, library, arguments.only).result().items():
                 results[name] |= found
-    copy_time = copy_microseconds() if jax.default_backend() == "gpu" else None
     for name, found in results.items():
         require_agreement(name, found)
-    report.publish(tables(selected, results, copy_time), "speed", arguments.out)
+    report.publish(
+        tables(selected, results, copy_time), f"speed-{jax.default_backend()}", arguments.out
+    )
 
 
 if __name__ == "__main__":

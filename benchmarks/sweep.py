@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 import jaxloss
@@ -25,21 +24,51 @@ from benchmarks import inputs, jax_peers, jobs, report, timing
 from benchmarks.inputs import Input
 
 SHAPES = {
-    "gpu": {"tiny": (32, 10), "medium": (512, 1000), "large": (5120, 8192), "odd": (1021, 30011), "narrow": (2**21, 10), "one row": (1, 2**25)},
-    "cpu": {"tiny": (32, 10), "medium": (128, 1000), "large": (1280, 2048), "odd": (331, 3001), "narrow": (2**17, 10), "one row": (1, 2**20)},
+    "gpu": {
+        "tiny": (32, 10),
+        "medium": (512, 1000),
+        "large": (5120, 8192),
+        "odd": (1021, 30011),
+        "narrow": (2**21, 10),
+        "one row": (1, 2**25),
+    },
+    "cpu": {
+        "tiny": (32, 10),
+        "medium": (128, 1000),
+        "large": (1280, 2048),
+        "odd": (331, 3001),
+        "narrow": (2**17, 10),
+        "one row": (1, 2**20),
+    },
 }
 # name: (our function, the peer's terms, the kinds of the two inputs)
 LOSSES: dict[str, tuple[Callable, Callable, tuple[str, ...]]] = {
     "binary": (jaxloss.binary_cross_entropy, jax_peers.binary, ("uniform", "binary")),
     "sigmoid": (jaxloss.sigmoid_binary_cross_entropy, jax_peers.sigmoid, ("normal", "binary")),
-    "focal": (partial(jaxloss.sigmoid_focal_loss, alpha=0.25), jax_peers.focal, ("normal", "binary")),
+    "focal": (
+        partial(jaxloss.sigmoid_focal_loss, alpha=0.25),
+        jax_peers.focal,
+        ("normal", "binary"),
+    ),
     "positives": (jobs.with_positives, jax_peers.positives, ("normal", "positives")),
     "label": (jaxloss.label_cross_entropy, jax_peers.label, ("distribution", "index")),
-    "categorical": (jaxloss.categorical_cross_entropy, jax_peers.categorical, ("distribution",) * 2),
+    "categorical": (
+        jaxloss.categorical_cross_entropy,
+        jax_peers.categorical,
+        ("distribution",) * 2,
+    ),
     "kl": (jaxloss.kl_divergence, jax_peers.kl, ("log_distribution", "distribution")),
     "softmax": (jaxloss.softmax_cross_entropy, jax_peers.softmax, ("normal", "distribution")),
-    "integer": (jaxloss.softmax_cross_entropy_with_integer_labels, jax_peers.integer, ("normal", "index")),
-    "distillation": (partial(jaxloss.softmax_kl_divergence, temperature=2.0), jax_peers.distillation, ("normal",) * 2),
+    "integer": (
+        jaxloss.softmax_cross_entropy_with_integer_labels,
+        jax_peers.integer,
+        ("normal", "index"),
+    ),
+    "distillation": (
+        partial(jaxloss.softmax_kl_divergence, temperature=2.0),
+        jax_peers.distillation,
+        ("normal",) * 2,
+    ),
     "linear": (jobs.linear, jax_peers.linear, ()),
     "siglip": (jobs.siglip, jax_peers.siglip, ()),
 }
@@ -58,8 +87,14 @@ def holding(kind: int) -> Iterator[None]:
 
 def specs_of(loss: str, shape: tuple[int, int], dtype: Any, weighted: bool) -> tuple[Input, ...]:
     rows, classes = shape
-    labels = {"index": inputs.indices((rows,), classes), "positives": inputs.indices((rows, 8), classes)}
-    specs = tuple(labels.get(kind) or Input(kind, shape, dtype, 3 if kind == "normal" else 0.1) for kind in LOSSES[loss][2])
+    labels = {
+        "index": inputs.indices((rows,), classes),
+        "positives": inputs.indices((rows, 8), classes),
+    }
+    specs = tuple(
+        labels.get(kind) or Input(kind, shape, dtype, 3 if kind == "normal" else 0.1)
+        for kind in LOSSES[loss][2]
+    )
     if loss == "linear":
         specs = inputs.layer(rows, 8 if rows == 1 else 64, classes, dtype)
     if loss == "siglip":
@@ -84,7 +119,9 @@ def means(loss: str, weighted: bool, large: bool) -> dict[str, Callable]:
         return (peer_terms(*arrays[:-2]) * arrays[-2]).mean(where=arrays[-1])
 
     paths = ["xla", "mosaic_gpu"] if large and loss not in NO_KERNEL else []
-    return {"peer": peer, "ours": ours} | {path: partial(ours, implementation=path) for path in paths}
+    return {"peer": peer, "ours": ours} | {
+        path: partial(ours, implementation=path) for path in paths
+    }
 
 
 def interfaces(loss: str, count: int) -> dict[str, Callable[[Callable], Callable]]:
@@ -115,7 +152,10 @@ def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]
                     continue
                 calls, first = {}, {}
                 # Eager calls take the route of `jit`. The last layer's kernels map one by one.
-                both_paths = interface != "eager" and (loss, interface) != ("linear", "vmap of grad")
+                both_paths = interface != "eager" and (loss, interface) != (
+                    "linear",
+                    "vmap of grad",
+                )
                 for name, function in means(loss, weighted, large and both_paths).items():
                     call = partial(wrap(function), *arrays)
                     try:
@@ -124,9 +164,22 @@ def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]
                     except ValueError as error:
                         if "cannot be honoured" not in str(error):
                             raise
-                record = {"loss": loss, "shape": shape_name, "dtype": dtype, "weighted": weighted, "interface": interface, "first": first}
+                record = {
+                    "loss": loss,
+                    "shape": shape_name,
+                    "dtype": dtype,
+                    "weighted": weighted,
+                    "interface": interface,
+                    "first": first,
+                }
                 if interface == "grad":
-                    record["temporary"] = calls["ours"].func.lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+                    record["temporary"] = (
+                        calls["ours"]
+                        .func.lower(*arrays)
+                        .compile()
+                        .memory_analysis()
+                        .temp_size_in_bytes
+                    )
                 cases.append((record, calls))
     with holding(fcntl.LOCK_EX):
         for record, calls in cases:
@@ -153,26 +206,67 @@ def describe(record: dict[str, Any]) -> str:
 def summary(records: list[dict[str, Any]]) -> str:
     tenths = {(r["loss"], r["dtype"]): r for r in records if r["shape"] == "tenth"}
     records = [r for r in records if r["shape"] != "tenth"]
-    whole = [r for r in records if (r["shape"], r["interface"], r["weighted"]) == ("large", "grad", False) and (r["loss"], r["dtype"]) in tenths]
+    whole = [
+        r
+        for r in records
+        if (r["shape"], r["interface"], r["weighted"]) == ("large", "grad", False)
+        and (r["loss"], r["dtype"]) in tenths
+    ]
 
     def growth(of: Callable[[dict], float]) -> Callable[[dict], float]:
         return lambda r: of(r) / of(tenths[r["loss"], r["dtype"]])
 
     measures: list[tuple[str, list, Callable[[dict], float], float]] = [
-        ("compiled, time over the peer's", [r for r in records if r["interface"] != "eager"], over_peer, 1.1),
-        ("eager, time over the peer's", [r for r in records if r["interface"] == "eager"], over_peer, 1.5),
-        ("default, time over our better path's", [r for r in records if "xla" in r["times"]], over_best_path, 1.1),
-        ("first call, seconds beyond the peer's", records, lambda r: r["first"]["ours"] - r["first"]["peer"], 2),
+        (
+            "compiled, time over the peer's",
+            [r for r in records if r["interface"] != "eager"],
+            over_peer,
+            1.1,
+        ),
+        (
+            "eager, time over the peer's",
+            [r for r in records if r["interface"] == "eager"],
+            over_peer,
+            1.5,
+        ),
+        (
+            "default, time over our better path's",
+            [r for r in records if "xla" in r["times"]],
+            over_best_path,
+            1.1,
+        ),
+        (
+            "first call, seconds beyond the peer's",
+            records,
+            lambda r: r["first"]["ours"] - r["first"]["peer"],
+            2,
+        ),
         ("ten times the rows, time", whole, growth(lambda r: r["times"]["ours"]), 12),
-        ("ten times the rows, temporary memory", whole, growth(lambda r: r["temporary"] + 2**20), 12),
+        (
+            "ten times the rows, temporary memory",
+            whole,
+            growth(lambda r: r["temporary"] + 2**20),
+            12,
+        ),
     ]
     rows = []
     for name, cases, of, bound in measures:
         if cases:
             found, worst = list(map(of, cases)), max(cases, key=of)
             over = f"{sum(value > bound for value in found)} over {bound}"
-            rows.append([name, str(len(cases)), f"{statistics.median(found):.2f}", over, f"{of(worst):.2f}", describe(worst)])
-    return f"{report.machine()}\n\n" + report.table(["measure", "cases", "median", "misses", "worst", "worst case"], rows)
+            rows.append(
+                [
+                    name,
+                    str(len(cases)),
+                    f"{statistics.median(found):.2f}",
+                    over,
+                    f"{of(worst):.2f}",
+                    describe(worst),
+                ]
+            )
+    return f"{report.machine()}\n\n" + report.table(
+        ["measure", "cases", "median", "misses", "worst", "worst case"], rows
+    )
 
 
 def main() -> None:
@@ -194,11 +288,14 @@ def main() -> None:
     ]
     records = []
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.workers, context) as pool, arguments.records.open("w") as log:
+    with (
+        ProcessPoolExecutor(arguments.workers, context) as pool,
+        arguments.records.open("w") as log,
+    ):
         for found in pool.map(measure, groups):
             records += found
             print(*map(json.dumps, found), sep="\n", file=log, flush=True)
-    report.publish(summary(records), "sweep", arguments.out)
+    report.publish(summary(records), f"sweep-{jax.default_backend()}", arguments.out)
 
 
 if __name__ == "__main__":

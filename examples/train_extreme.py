@@ -34,7 +34,11 @@ class Tagger(nn.Module):
         kernel = self.param("kernel", nn.initializers.zeros, (self.depth, self.labels))
         # Start at the labels' base rate, or the first steps go to learning that alone.
         prior = nn.initializers.constant(jnp.log(POSITIVES / self.labels))
-        return features.astype(self.dtype), kernel.astype(self.dtype), self.param("bias", prior, self.labels)
+        return (
+            features.astype(self.dtype),
+            kernel.astype(self.dtype),
+            self.param("bias", prior, self.labels),
+        )
 
 
 def fused_loss(features: Array, kernel: Array, bias: Array, indices: Array) -> Array:
@@ -97,7 +101,10 @@ def main() -> None:
     options = parser.parse_args()
 
     model = Tagger(options.labels, 32 if on_cpu else 128, jnp.float32 if on_cpu else jnp.bfloat16)
-    rows = [train("jaxloss", fused_loss, model, options), train("Optax", dense_loss, model, options)]
+    rows = [
+        train("jaxloss", fused_loss, model, options),
+        train("Optax", dense_loss, model, options),
+    ]
     print(f"\nSynthetic data, {options.labels} labels, batches of {options.batch}")
     print(f"{'':8}{'P@1':>8}{f'P@{POSITIVES}':>8}{'ms/step':>10}{'peak MiB':>10}", *rows, sep="\n")
 

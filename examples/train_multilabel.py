@@ -37,7 +37,9 @@ def overlay(key: Array, pixels: Array, digits: Array, count: int) -> tuple[Array
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--implementation", choices=["xla", "mosaic_gpu"], help="default: the faster")
+    parser.add_argument(
+        "--implementation", choices=["xla", "mosaic_gpu"], help="default: the faster"
+    )
     parser.add_argument("--steps", type=int, default=3000)
     arguments = parser.parse_args()
 

@@ -82,6 +82,13 @@ def _follow_slopes(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _with_slopes(*primals), reduce(jnp.add, changes or [jnp.zeros_like(value)])
 
 
+def differentiated_as(function: Callable, reference: Callable) -> Callable:
+    """`function`, with the derivatives of `reference`, which computes the same."""
+    wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
+    return wrapped
+
+
 def sum_to(array: Array, like: Array) -> Array:
     """Undoes the broadcast of `like`, over array axes and over manual mesh axes."""
     if like.ndim == 0:

@@ -18,6 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxloss import _hardware
 
+_SPREADS = frozenset({"broadcast_in_dim", "pvary"})
+
 
 class _Note:
     """Compared by identity, so that JAX's caches keep each call's note apart."""
@@ -43,11 +45,20 @@ def watching_cotangent(loss: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _transpose(cotangent: Any, _: Any, *, note: _Note) -> list:
-    # Under `jit`, `grad`'s initial 1 is a tracer around a literal.
-    known = cotangent.full_lower() if isinstance(cotangent, jax.core.Tracer) else cotangent
-    if isinstance(known, jax.core.Tracer | ad.Zero) or np.any(np.asarray(known) != 1):
-        note.unscaled = False
+    note.unscaled &= _is_one(cotangent)
     return [cotangent]
+
+
+def _is_one(value: Any) -> bool:
+    """Under `jit`, `grad`'s 1 is a traced literal, which `sum` and `shard_map` then spread."""
+    if isinstance(value, jax.core.Tracer):
+        value = value.full_lower()
+    if not isinstance(value, jax.core.Tracer):
+        return not isinstance(value, ad.Zero) and bool(np.all(np.asarray(value) == 1))
+    source = getattr(value, "parent", None)  # Only a tracer of `jit` has one.
+    return (
+        source is not None and source.primitive.name in _SPREADS and _is_one(source.in_tracers[0])
+    )
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss import _hardware, _mesh
+from jaxloss._autodiff import differentiated_as
 from jaxloss._job import Evaluate, Operands, slope_dtype
 
 
@@ -92,9 +93,7 @@ def _guarded(routes: Routes, forced: bool, wanted: frozenset[str]) -> Callable:
         return lax.platform_dependent(operands, cuda=on_gpu, default=xla)
 
     launch = _batched_in_front(faster, wanted) if routes.batches else faster
-    guarded = jax.custom_jvp(lambda operands, unscaled: launch(operands, unscaled))
-    guarded.defjvp(lambda primals, tangents: jax.jvp(xla, primals[:1], tangents[:1]))
-    return guarded
+    return differentiated_as(launch, lambda operands, _: xla(operands))
 
 
 def _batched_in_front(function: Callable, wanted: frozenset[str]) -> Callable:

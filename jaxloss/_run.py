@@ -46,6 +46,8 @@ def _run_local(job: Job, summed: tuple[str, ...], operands: Operands) -> Array:
 def _common_layout(operands: Operands) -> _mesh.Layout:
     """The predictions' layout, or the labels' when only they are split."""
     predictions = operands["predictions"]
-    full_size = (v for k, v in operands.items() if v.shape == predictions.shape and k != "positives")
+    full_size = (
+        v for k, v in operands.items() if v.shape == predictions.shape and k != "positives"
+    )
     layouts = map(_mesh.layout_of, (predictions, *full_size))
     return next(filter(any, layouts), _mesh.layout_of(predictions))

@@ -1,6 +1,5 @@
 """Runs a job as plain `jax.numpy`, which XLA fuses on any device."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -8,18 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss import _positives
+from jaxloss import _fusion, _positives
 from jaxloss._autodiff import with_rule
 from jaxloss._formulas.guards import moving_only_where, product
 from jaxloss._formulas.row import PER_CLASS, Tile
 from jaxloss._job import Job, Operands, formula_operands, scaled, weigh
-from jaxloss._mesh import devices_unseen, first_column, varying, varying_axes
-
-_RUN = 512  # Terms in the first stage of a long sum on a GPU.
+from jaxloss._mesh import first_column, varying, varying_axes
 
 
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
-    if wanted and job.class_axis is None and jax.default_backend() == "cpu":
+    if wanted and job.class_axis is None and _fusion.on_cpu():
         # A CPU writes what value and gradient share to memory. Two passes are faster.
         large = {k: v for k, v in operands.items() if v.shape == operands["predictions"].shape}
         apart = operands | lax.optimization_barrier(large)
@@ -48,28 +45,37 @@ def _evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Arr
 
 def _total(job: Job, moving: Operands, fixed: Operands) -> Array:
     operands = fixed | moving
-    if "positives" in operands:
-        operands["labels"] = _positives.dense(operands["positives"], operands["predictions"].shape)
     if "where" in operands:
         # Masking the terms alone would leave 0 * NaN in the gradients.
         for name, value in operands.items():
             if value.dtype == job.dtype and name != "scale":
                 operands[name] = moving_only_where(operands["where"], value)
 
-    rule = _elementwise_rule(job) if job.class_axis is None else _row_rule(job, job.class_axis, value_only=not moving)
-    inputs = formula_operands(operands)
+    rule = (
+        _elementwise_rule(job)
+        if job.class_axis is None
+        else _row_rule(job, job.class_axis, value_only=not moving)
+    )
+    inputs = formula_operands(operands) | {k: v for k, v in operands.items() if k == "positives"}
     terms = rule({name: inputs.pop(name) for name in moving if name in inputs}, inputs)
     terms = weigh(terms, operands, product)
     if axes := [axis for axis in job.sum_axes if axis != job.class_axis]:
-        terms = _sum(terms, axes)
+        terms = _fusion.fast_sum(terms, axes)
     return scaled(terms, operands, product)
 
 
 def _elementwise_rule(job: Job) -> Callable[[Operands, Operands], Array]:
-    def gradients(operands: Operands, cotangent: Array) -> Operands:
-        return {"predictions": cotangent * job.formula(**_afresh(operands))[1]}
+    def apply(operands: Operands) -> tuple[Array, Array]:
+        if "positives" in operands:
+            operands = dict(operands)
+            shape = operands["predictions"].shape
+            operands["labels"] = _positives.dense(operands.pop("positives"), shape)
+        return job.formula(**operands)
 
-    return with_rule(lambda operands: job.formula(**operands)[0], gradients)
+    def gradients(operands: Operands, cotangent: Array) -> Operands:
+        return {"predictions": cotangent * apply(_afresh(operands))[1]}
+
+    return with_rule(lambda operands: apply(operands)[0], gradients)
 
 
 def _row_rule(job: Job, axis: int, value_only: bool) -> Callable[[Operands, Operands], Array]:
@@ -126,57 +132,13 @@ class _WholeRows:
 
     def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
         exact_as_floats = isinstance(self.size, int) and self.size <= 2**24
-        if not (jax.default_backend() == "cpu" and self._value_only and exact_as_floats):
+        if not (_fusion.on_cpu() and self._value_only and exact_as_floats):
             return jnp.where(tile["column"] == index, 0.0 if by is None else by, values)
-        # With no select before it, a CPU's sum needs no temporary array: see `apart_on_cpu`.
+        # With no select before it, a CPU's sum needs no temporary array: see `_fusion.fast_sum`.
         distance = tile["column"].astype(values.dtype) - index.astype(values.dtype)
         return values * jnp.minimum(jnp.abs(distance), 1.0)
 
 
 def _afresh(operands: Operands) -> Operands:
-    """The same logits, in a form that XLA does not recognise.
-
-    XLA writes an expensive result to memory if value and gradient both use it.
-    Computing it twice is several times faster.
-    """
-    names = {"predictions", "targets"} & operands.keys()
-    return operands | {name: _disguised(operands[name]) for name in names}
-
-
-@jax.custom_jvp
-def _disguised(x: Array) -> Array:
-    bits = lax.bitcast_convert_type(x, f"int{8 * x.itemsize}")
-    return lax.bitcast_convert_type(bits | bits, x.dtype)
-
-
-_disguised.defjvps(lambda tangent, *_: tangent)
-
-def _sum(terms: Array, axes: list[int]) -> Array:
-    """On a GPU, in two stages: XLA's fastest fused sum is over short runs."""
-    trailing = next(n for n in range(terms.ndim + 1) if -n - 1 not in axes)
-    kept, length = terms.shape[: terms.ndim - trailing], math.prod(terms.shape[terms.ndim - trailing :])
-    alone = jax.default_backend() == "gpu" and devices_unseen([terms]) == 1
-    if alone and isinstance(terms.size, int) and terms.size >= 2**24 and length % _RUN == 0:
-        runs = _unmerged(terms.reshape(*kept, length // _RUN, _RUN).sum(-1))
-        terms = runs.reshape(*kept, *(1,) * (trailing - 1), length // _RUN)
-    return apart_on_cpu(terms).sum(axes, keepdims=True)
-
-
-@jax.custom_jvp
-def _unmerged(partial_sums: Array) -> Array:
-    """Keeps XLA from joining two sums. The cotangent needs no such barrier."""
-    return lax.optimization_barrier(partial_sums)
-
-
-_unmerged.defjvps(lambda tangent, *_: tangent)
-
-
-def apart_on_cpu(terms: Array) -> Array:
-    """`terms`, unchanged, behind a select.
-
-    XLA's CPU backend hands a sum and the arithmetic before it to a library that has no
-    select, and writes each input of that arithmetic to memory: ten times slower.
-    """
-    if jax.default_backend() != "cpu":
-        return terms
-    return jnp.where(terms == terms, terms, jnp.nan)
+    names = {"predictions", "targets", "positives"} & operands.keys()
+    return operands | {name: _fusion.disguised(operands[name]) for name in names}

@@ -100,7 +100,9 @@ def _linear_definition(x, indices):
 
 def _loss(name, function, definition, *draws, options=None, **traits):
     options = options or {}
-    return Loss(name, partial(function, **options), partial(definition, **options), *draws, **traits)
+    return Loss(
+        name, partial(function, **options), partial(definition, **options), *draws, **traits
+    )
 
 
 _sigmoid = jaxloss.sigmoid_binary_cross_entropy

@@ -23,7 +23,10 @@ def abstract(loss, shape, dtype=jnp.bfloat16, mesh=None):
     _, y = loss.draw((1, 2))
     label_shape = shape if y.dtype.kind == "f" else shape[:-1] + y.shape[1:]
     sharding = mesh and NamedSharding(mesh, P("data"))
-    return [jax.ShapeDtypeStruct(s, d, sharding=sharding) for s, d in [(shape, dtype), (label_shape, y.dtype)]]
+    return [
+        jax.ShapeDtypeStruct(s, d, sharding=sharding)
+        for s, d in [(shape, dtype), (label_shape, y.dtype)]
+    ]
 
 
 def step(loss, **options):
@@ -43,9 +46,15 @@ def one_hopper(pretend_hopper, monkeypatch):
 
 def test_import_is_light():
     code = "import sys, jaxloss; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     assert "jaxloss" in modules.stdout.split()
-    assert not [name for name in modules.stdout.split() if any(w in name for w in ("flax", "optax", "pallas"))]
+    assert not [
+        name
+        for name in modules.stdout.split()
+        if any(w in name for w in ("flax", "optax", "pallas"))
+    ]
 
 
 @over(KERNELS)
@@ -75,6 +84,14 @@ def test_a_scaled_loss_takes_xla(factor, takes_kernel, one_hopper):
     assert f"stablehlo.constant dense<{takes_kernel}>" in main
 
 
+def test_a_summed_loss_inside_shard_map_is_not_taken_for_scaled(one_hopper):
+    loss, mesh = BY_NAME["sigmoid"], jax.make_mesh((8,), ("data",))
+    local = jax.grad(lambda x, y: loss.function(x, y, reduction="mean", axis=-1).sum())
+    step = jax.shard_map(local, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    main = lowered(step, *abstract(loss, (65536, 4096), mesh=mesh)).split("func.func")[1]
+    assert "stablehlo.constant dense<true>" in main
+
+
 def test_the_choosing_machinery_changes_no_result(one_hopper):
     loss = BY_NAME["sigmoid"]
     x, y = loss.draw((2, 3, 5))
@@ -93,7 +110,9 @@ def test_data_parallel_training_keeps_the_kernel_where_that_is_safe(loss, mode, 
     arguments = abstract(loss, (2**21, 64) if loss.name == "linear" else (65536, 4096), mesh=mesh)
     function = step(loss)
     if mode == "manual":
-        function = jax.shard_map(lambda x, y: step(loss)(x, y)[1], mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+        function = jax.shard_map(
+            lambda x, y: step(loss)(x, y)[1], mesh=mesh, in_specs=P("data"), out_specs=P("data")
+        )
     assert ("mosaic_gpu" in lowered(function, *arguments)) == (mode != "auto")
     if mode == "auto":
         with pytest.raises(ValueError, match="use explicit axes or shard_map"):

@@ -18,27 +18,43 @@ X, Y, INDICES = np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32), np.ar
 POSITIVES = Positives(INDICES[:, None])
 
 VALUE_ERRORS = {
-    "reduction must be one of 'none', 'sum', 'mean', 'batchmean'": lambda: sigmoid(X, Y, reduction="avg"),
-    "reduction must be one of 'sum', 'mean', 'batchmean'": lambda: linear(X, Y.T, POSITIVES, reduction="none"),
-    "implementation must be one of None, 'xla', 'mosaic_gpu'": lambda: sigmoid(X, Y, implementation="triton"),
+    "reduction must be one of 'none', 'sum', 'mean', 'batchmean'": lambda: sigmoid(
+        X, Y, reduction="avg"
+    ),
+    "reduction must be one of 'sum', 'mean', 'batchmean'": lambda: linear(
+        X, Y.T, POSITIVES, reduction="none"
+    ),
+    "implementation must be one of None, 'xla', 'mosaic_gpu'": lambda: sigmoid(
+        X, Y, implementation="triton"
+    ),
     "normalizer needs reduction='sum'": lambda: sigmoid(X, Y, normalizer=2),
     "normalizer must be a scalar": lambda: sigmoid(X, Y, reduction="sum", normalizer=[1, 2]),
-    "labels must have the predictions' shape (2, 1), but has shape (2,)": lambda: sigmoid(X[:, :1], INDICES),
-    "weights[:, None] for one value a row, weights[None, :]": lambda: sigmoid(X, Y, weights=[1, 2, 3]),
+    "labels must have the predictions' shape (2, 1), but has shape (2,)": lambda: sigmoid(
+        X[:, :1], INDICES
+    ),
+    "weights[:, None] for one value a row, weights[None, :]": lambda: sigmoid(
+        X, Y, weights=[1, 2, 3]
+    ),
     "where[:, None]": lambda: sigmoid(X, Y, where=[True, False]),
-    "weights must be a scalar or broadcast to the terms' shape (2,)": lambda: softmax(X, Y, weights=Y),
+    "weights must be a scalar or broadcast to the terms' shape (2,)": lambda: softmax(
+        X, Y, weights=Y
+    ),
     "axis 2 is out of range": lambda: sigmoid(X, Y, reduction="sum", axis=2),
     "names an axis twice": lambda: softmax(X, Y, axis=(1, -1)),
     "choose one": lambda: sigmoid(X, Y, log_d_trick=True, unjoined_lr_loss=True),
     "pos_weight cannot be combined": lambda: sigmoid(X, Y, log_d_trick=True, pos_weight=2),
-    "pos_weight must be a scalar or have one value for each class": lambda: sigmoid(X, Y, pos_weight=[1, 2]),
+    "pos_weight must be a scalar or have one value for each class": lambda: sigmoid(
+        X, Y, pos_weight=[1, 2]
+    ),
     "pos_weight must be at least 0, but holds -1": lambda: sigmoid(X, Y, pos_weight=[1, -1, 1]),
     "label_smoothing must be in [0, 1], but holds 10": lambda: softmax(X, Y, label_smoothing=10),
     "alpha must be in [0, 1], but holds -1": lambda: jaxloss.sigmoid_focal_loss(X, Y, alpha=-1),
     "gamma must be at least 0": lambda: jaxloss.sigmoid_focal_loss(X, Y, gamma=-1),
     "z_loss must be at least 0": lambda: integer(X, INDICES, z_loss=-1.0),
     "temperature must be above 0": lambda: jaxloss.softmax_kl_divergence(X, Y, temperature=0),
-    "target_logits must have the predictions' shape": lambda: jaxloss.softmax_kl_divergence(X, Y[0]),
+    "target_logits must have the predictions' shape": lambda: jaxloss.softmax_kl_divergence(
+        X, Y[0]
+    ),
     "class_weights must have one value for each class": lambda: softmax(X, Y, class_weights=[1, 2]),
     "For indices use softmax_cross_entropy_with_integer_labels": lambda: softmax(X, INDICES),
     "labels must have shape (2,)": lambda: integer(X, [[0, 1, 2], [0, 1, 2]]),
@@ -46,16 +62,22 @@ VALUE_ERRORS = {
     "probs must be in [0, 1], but holds -0.5. If these are logits": lambda: binary(-0.5, 1),
     "probs must be in [0, 1], but holds nan": lambda: binary([0.5, np.nan], 1),
     "probs must be in [0, 1], but holds 1.003": lambda: binary(1.00390625, 1),
-    "holds 2.0. If these are logits, use a softmax": lambda: jaxloss.categorical_cross_entropy(2 * Y, Y),
+    "holds 2.0. If these are logits, use a softmax": lambda: jaxloss.categorical_cross_entropy(
+        2 * Y, Y
+    ),
     "labels must be in [0, 1], but holds -100": lambda: sigmoid([0.0, 0.0], [1, -100]),
     "labels must be in [0, 1], but holds 255": lambda: sigmoid(X, np.full((2, 3), 255, np.uint8)),
     "labels must be in [0, 1], but holds 2": lambda: jax.grad(sigmoid)(0.0, 2),
     "labels must be class indices in [0, 3), but holds 3": lambda: integer(X, [0, 3]),
-    "labels must be class indices in [0, 3), but holds 2147483647": lambda: integer(X, np.array([0, 2**32 + 1])),
+    "labels must be class indices in [0, 3), but holds 2147483647": lambda: integer(
+        X, np.array([0, 2**32 + 1])
+    ),
     "Positives.indices must be integers of shape (2, K)": lambda: sigmoid(X, Positives(INDICES)),
     "Positives need logits with a class axis": lambda: sigmoid(0.0, POSITIVES),
     "features must be [..., D] and kernel [D, C]": lambda: linear(X, Y, POSITIVES),
-    "bias must be a scalar or have one value for each class": lambda: linear(X, Y.T, POSITIVES, bias=Y[0]),
+    "bias must be a scalar or have one value for each class": lambda: linear(
+        X, Y.T, POSITIVES, bias=Y[0]
+    ),
     "must both be [N, D]": lambda: jaxloss.siglip_loss(X, Y.T, scale=1, bias=0),
     "the predictions are not split over it": lambda: softmax(X, Y, axis_name="model"),
 }
@@ -98,6 +120,8 @@ def test_labels_of_any_dtype(dtype):
     assert_close(sigmoid([1, 2], np.array([1, 0], dtype)), np.logaddexp(0, [-1, 2]))
 
 
-@pytest.mark.parametrize("labels", [np.array([1, 255], np.uint8), jnp.array([[1], [255]]), range(1, 256, 254)])
+@pytest.mark.parametrize(
+    "labels", [np.array([1, 255], np.uint8), jnp.array([[1], [255]]), range(1, 256, 254)]
+)
 def test_ignore_index_with_indices_of_any_form(labels):
     assert_close(integer(X, labels, ignore_index=255), [np.log(3), 0])

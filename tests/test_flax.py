@@ -47,7 +47,9 @@ def test_linen():
 
     for index, inputs in enumerate(INPUTS):
         params, state = step(params, state, inputs, index)
-    assert_close(params["params"]["kernel"], after_one_step_on_the_whole_batch(start["params"]["kernel"]))
+    assert_close(
+        params["params"]["kernel"], after_one_step_on_the_whole_batch(start["params"]["kernel"])
+    )
 
 
 def test_nnx():

@@ -78,7 +78,10 @@ def test_a_scaled_loss_compiles_to_one_route():
     scaled = jax.jit(jax.grad(lambda x, y: 3 * loss.function(x, y, reduction="sum")))
     for function, has_kernel in [(step(loss), True), (scaled, False)]:
         text = function.lower(x, y).compile().as_text()
-        assert ('custom_call_target="mosaic_gpu' in text, " conditional(" in text) == (has_kernel, False)
+        assert ('custom_call_target="mosaic_gpu' in text, " conditional(" in text) == (
+            has_kernel,
+            False,
+        )
     assert_close(scaled(x, y), 3 * reference.sigmoid(wide(x), wide(y))[1])
 
 

@@ -52,6 +52,8 @@ CASES = [
     Case("sigmoid", (3, 2, 400), F32, {"axis": (1, 2), "where": (3, 1, 400), "weights": (1, 2, 1)}),
     Case("sigmoid", (3, 515), F32, {"axis": 0, "where": (3, 1)}),
     Case("bool_labels", (3, 4099), BF16, {"axis": -1, "where": (3, 4099), "weights": (3, 4099)}),
+    Case("bool_labels", (2, 300), BF16, label_dtype=jnp.uint8),
+    Case("bool_labels", (2, 320), F32, label_dtype=jnp.int16),
     Case("positives", (3, 9001), BF16, {"where": (3, 1)}),
     Case("focal_positives", (4, 10)),
     Case("focal_root", (2, 777), BF16),
@@ -85,7 +87,9 @@ def test_awkward_shapes(case, path):
     loss = BY_NAME[case.loss]
     of_formula = {name: options[name] for name in {"pos_weight", "class_weights"} & options.keys()}
     terms = loss.definition(wide(x), wide(y) if case.label_dtype is None else y * 1.0, **of_formula)
-    expected = reference.reduced(*terms, **{k: v for k, v in options.items() if k not in of_formula})
+    expected = reference.reduced(
+        *terms, **{k: v for k, v in options.items() if k not in of_formula}
+    )
     assert_matches(loss.on("mosaic_gpu"), x, y, expected, **options)
 
 
@@ -131,7 +135,9 @@ def test_any_class_axis(axis, implementation):
     flat = moved.reshape(*moved.shape[: 3 - np.size(axis)], -1)
     labels = np.arange(flat[..., 0].size).reshape(flat.shape[:-1]) * 5 % flat.shape[-1]
     terms, slopes = reference.softmax_integer(wide(flat), labels)
-    value, gradient = value_and_gradient(BY_NAME["integer"].on(implementation), x, labels, axis=axis)
+    value, gradient = value_and_gradient(
+        BY_NAME["integer"].on(implementation), x, labels, axis=axis
+    )
     assert_close(value, terms)
     assert_close(gradient, np.moveaxis(slopes.reshape(moved.shape), range(-np.size(axis), 0), axis))
 

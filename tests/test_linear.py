@@ -52,7 +52,10 @@ def test_value_and_all_gradients(shape, path, implementation):
     if shape in LARGE and path != "gpu":
         pytest.skip("sized for a GPU")
     rng = np.random.default_rng(10)
-    fixed = {"weights": rng.random(shape[0], np.float32), "pos_weight": 4 * rng.random(shape[2], np.float32)}
+    fixed = {
+        "weights": rng.random(shape[0], np.float32),
+        "pos_weight": 4 * rng.random(shape[2], np.float32),
+    }
     assert_matches_dense(*draw(*shape, jnp.bfloat16), implementation, **fixed)
 
 
@@ -72,8 +75,9 @@ def test_float32_with_a_scalar_bias_and_learned_weights():
     assert_matches_dense(layer | {"pos_weight": np.full(300, 2, np.float32)}, indices, None)
 
 
-def test_second_order_in_every_argument(x64):
-    layer, indices = draw(3, 2, 5, np.float64)
+def test_second_order_in_every_argument(x64, monkeypatch):
+    monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)
+    layer, indices = draw(3, 2, 130, np.float64)
     layer = jax.tree.map(wide, layer)
     check_grads(jax.jit(lambda layer: total(layer, indices)), (layer,), order=2)
 
@@ -98,7 +102,9 @@ def test_float32_follows_the_matmul_precision():
 
 def test_memory_does_not_grow_with_the_classes():
     def temporary_bytes(classes):
-        layer = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), draw(1024, 8, classes, np.float32)[0])
+        layer = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), draw(1024, 8, classes, np.float32)[0]
+        )
         step = jax.jit(jax.value_and_grad(total)).lower(layer, np.zeros((1024, 4), np.int32))
         return step.compile().memory_analysis().temp_size_in_bytes
 
@@ -110,7 +116,9 @@ def test_siglip(implementation):
     images, texts = layer["features"], layer["kernel"].T
 
     def loss(images, texts, scale, bias):
-        return jaxloss.siglip_loss(images, texts, scale=scale, bias=bias, implementation=implementation)
+        return jaxloss.siglip_loss(
+            images, texts, scale=scale, bias=bias, implementation=implementation
+        )
 
     value, gradients = jax.jit(jax.value_and_grad(loss, range(4)))(images, texts, 3.0, -4.0)
     pairs = np.arange(70)[:, None]

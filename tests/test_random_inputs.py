@@ -57,7 +57,9 @@ def test_against_float64(loss, implementation, data):
     expected, slopes = loss.expected(x, y, **options)
     slopes = slopes(np.ones(expected.shape))
     # Absolute room for what float64 itself loses, or a narrow dtype cannot hold.
-    np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-6 + 1e-5 * np.abs(expected).max())
+    np.testing.assert_allclose(
+        value, expected, rtol=1e-4, atol=1e-6 + 1e-5 * np.abs(expected).max()
+    )
     room = float(jnp.finfo(x.dtype).eps) * 4 + 1e-5
     largest = float(jnp.finfo(x.dtype).max)
     np.testing.assert_allclose(

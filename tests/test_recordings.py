@@ -28,7 +28,11 @@ KERNEL_CASES = [
 
 
 def array(stored):
-    return np.array([float(v) for v in stored["data"]]).astype(stored["dtype"]).reshape(stored["shape"])
+    return (
+        np.array([float(v) for v in stored["data"]])
+        .astype(stored["dtype"])
+        .reshape(stored["shape"])
+    )
 
 
 def exact(case, key, stored):
@@ -105,7 +109,9 @@ def assert_replays(case, **options):
 
 
 def differs_on_purpose(name):
-    return any(part in name for part in ("LabelCrossEntropy/outside", "all-ignored-mean", "subnormal"))
+    return any(
+        part in name for part in ("LabelCrossEntropy/outside", "all-ignored-mean", "subnormal")
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not differs_on_purpose(name)])
@@ -113,7 +119,9 @@ def test_recording(name):
     assert_replays(CASES[name])
 
 
-@pytest.mark.parametrize("path", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "path", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 @pytest.mark.parametrize("name", KERNEL_CASES)
 def test_extreme_recording_through_a_kernel(name, path):
     assert_replays(CASES[name], implementation="mosaic_gpu")

@@ -17,7 +17,11 @@ from jaxloss._linear import xla
 
 SHAPE = (16, 24)
 DENSE = [loss for loss in LOSSES if loss.name != "linear"]
-SPLITS = {"batch": (("data", "model"), None), "classes": (None, ("data", "model")), "both": ("data", "model")}
+SPLITS = {
+    "batch": (("data", "model"), None),
+    "classes": (None, ("data", "model")),
+    "both": ("data", "model"),
+}
 
 
 def make_mesh(mode):
@@ -52,7 +56,11 @@ def test_sharded_jit(loss, mode, split):
     def mean(x, y, weights):
         return loss.function(x, y, weights=weights, where=weights > 0.2, reduction="mean")
 
-    placed = place(mesh, x, *SPLITS[split]), place(mesh, y, *labels_spec), place(mesh, weights, *weights_spec)
+    placed = (
+        place(mesh, x, *SPLITS[split]),
+        place(mesh, y, *labels_spec),
+        place(mesh, weights, *weights_spec),
+    )
     value, gradient = run_without_gathering(jax.value_and_grad(mean), *placed)
     expected, slopes = loss.expected(x, y, "mean", weights=weights, where=weights > 0.2)
     assert_close(value, expected)
@@ -133,7 +141,9 @@ def test_last_layer(mode, rows, classes, monkeypatch):
     if mode == "manual":
         total = jax.shard_map(total, mesh=mesh, in_specs=(specs, P(rows)), out_specs=P())
     placed = {name: place(mesh, value, *specs[name]) for name, value in layer.items()}
-    value, gradients = run_without_gathering(jax.value_and_grad(total), placed, place(mesh, indices, rows))
+    value, gradients = run_without_gathering(
+        jax.value_and_grad(total), placed, place(mesh, indices, rows)
+    )
     expected, slopes = reference.linear(indices=indices, **jax.tree.map(wide, layer))
     assert_close(value, expected)
     for name, gradient in gradients.items():
@@ -175,7 +185,9 @@ def test_siglip_gives_the_global_loss(mode, options):
 def test_siglip_memory_does_not_grow_with_the_devices():
     def temporary_bytes(count):
         mesh = jax.make_mesh((count,), ("data",), devices=jax.devices("cpu")[:count])
-        pairs = jax.ShapeDtypeStruct((64 * count, 256), jnp.float32, sharding=NamedSharding(mesh, P("data")))
+        pairs = jax.ShapeDtypeStruct(
+            (64 * count, 256), jnp.float32, sharding=NamedSharding(mesh, P("data"))
+        )
         step = jax.jit(siglip_step("manual", mesh)).lower(pairs, pairs, 1.0, 0.0)
         return step.compile().memory_analysis().temp_size_in_bytes
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 # Kernels pass a cheaper division. Formulas use it only for divisors in [1, 2].
 Divide = Callable[[Array, Array], Array]
@@ -44,7 +43,7 @@ def log1p(u: Array) -> Array:
     return jnp.where(small, 2.0 * t * series, jnp.log(1.0 + u))
 
 
-def times(weight: ArrayLike, value: Array) -> Array:
+def times(weight: Array, value: Array) -> Array:
     """`weight * value` with `0 * inf = 0`. NaN stays NaN."""
     return weight * jnp.where((weight == 0) & (jnp.abs(value) == jnp.inf), 0.0, value)
 

@@ -27,7 +27,10 @@ def _centre(row: Row, *names: str) -> tuple[dict[str, Array], Callable[..., Arra
         """Never computes inf - inf, and needs no select, which would slow a CPU's sums."""
         finite = jnp.minimum(jnp.maximum(peak, -largest), largest)
         # Under a peak of +inf, a second step down sends the finite logits to -inf.
-        further, ceiling = jnp.where(peak == jnp.inf, finite, 0.0), 1.0 - (peak == jnp.inf).astype(peak.dtype)
+        further, ceiling = (
+            jnp.where(peak == jnp.inf, finite, 0.0),
+            1.0 - (peak == jnp.inf).astype(peak.dtype),
+        )
         return lambda x: jnp.minimum((x - finite) - further, ceiling)
 
     centre = {name: centring(peak) for name, peak in peaks.items()}
@@ -59,7 +62,9 @@ def dense_labels(row: Row, smoothing: Array | None = None) -> tuple[Array, Slope
     def label_mass(tile: Tile) -> Array:
         y = unmasked(tile, tile["labels"].astype(tile["predictions"].dtype))
         y = within(is_class_mass, y)
-        return _class_weighted(tile, y if smoothing is None else y * (1.0 - smoothing) + share)
+        if smoothing is not None and share is not None:
+            y = y * (1.0 - smoothing) + share
+        return _class_weighted(tile, y)
 
     def summands(tile: Tile) -> dict[str, Array]:
         x, y = centred(tile), label_mass(tile)

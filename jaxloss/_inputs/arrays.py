@@ -120,7 +120,7 @@ def scalar_or_per_class(name: str, value: Any, shape: Shape) -> Array:
 
 def positives(labels: Positives, rows: Shape) -> Array:
     array = indices("Positives.indices", labels.indices, "Pass dense labels without Positives.")
-    if array.shape[:-1] != rows or array.ndim == 0 or jnp.result_type(labels.indices) == bool:
+    if array.shape[:-1] != rows or array.ndim == 0 or jnp.result_type(labels.indices) == jnp.bool_:
         expected = ", ".join([*map(str, rows), "K"])
         raise ValueError(
             f"Positives.indices must be integers of shape ({expected}), but is "

@@ -43,7 +43,9 @@ def entry(function: Callable[..., tuple[Array, Findings]]) -> Callable[..., Arra
         if isinstance(any_invalid, jax.core.Tracer):
             return reported(loss, findings)
         if any_invalid:
-            messages = [text.format(value) for text, (invalid, value) in findings.items() if invalid]
+            messages = [
+                text.format(value) for text, (invalid, value) in findings.items() if invalid
+            ]
             raise ValueError(" ".join(messages))
         return loss
 

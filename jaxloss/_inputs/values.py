@@ -61,7 +61,9 @@ def class_index(classes: int) -> Domain:
 
 def require_choice(name: str, value: Any, choices: tuple) -> None:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}."
+        )
 
 
 def option(name: str, value: Any, domain: Domain, neutral: float | None = None) -> Any:

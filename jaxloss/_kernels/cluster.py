@@ -43,7 +43,8 @@ setp.lt.u32 p, $0, {blocks};
 mad.lo.u32 place, $3, 4, $2;
 @p mapa.shared::cluster.u32 signal, $1, $0;
 @p mapa.shared::cluster.u32 place, place, $0;
-@p st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [place+{place}], $4, [signal+{barrier}];
+@p st.async.shared::cluster.mbarrier::complete_tx::bytes.f32
+   [place+{place}], $4, [signal+{barrier}];
 }}"""
 _WAIT = """{{
 .reg .pred p;
@@ -87,7 +88,9 @@ class Mailbox:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), *[SCALAR] * len(scalars)))
         def run(_: Any, barriers: Any, mail: Any, *scalars: Any) -> None:
             thread = mgpu.thread_idx()
-            addresses = [llvm.ptrtoint(thread.type, utils.memref_ptr(ref)) for ref in (barriers, mail)]
+            addresses = [
+                llvm.ptrtoint(thread.type, utils.memref_ptr(ref)) for ref in (barriers, mail)
+            ]
             operands = [thread, *addresses, *(scalar.registers.item() for scalar in scalars)]
             run_ptx(code, operands, f"r,r,r{constraints},~{{memory}}")
 

@@ -16,7 +16,6 @@ from jaxloss._kernels.launch import Refs, launch
 from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
 
 
-
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
     shape = operands["predictions"].shape
     column_axes = geometry.column_axes(job, operands)
@@ -37,7 +36,9 @@ def _as_one_row(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[A
     def flat(name: str, value: Array) -> Array:
         if value.size == 1 and name != "predictions":
             return value.reshape(1)
-        return jnp.pad(jnp.broadcast_to(value, shape).ravel(), (0, max(0, geometry.MIN_WIDTH - size)))
+        return jnp.pad(
+            jnp.broadcast_to(value, shape).ravel(), (0, max(0, geometry.MIN_WIDTH - size))
+        )
 
     operands = {name: flat(name, value) for name, value in operands.items()}
     outputs = _stream(dataclasses.replace(job, sum_axes=()), operands, wanted, 1)
@@ -128,6 +129,8 @@ def _marks(tiles: RowTiles, span: Span) -> Array:
     def mark(slot: Array, marks: Array) -> Array:
         index = ref[row, slot]
         inside = (index >= span.start) & (index < stop)
-        return lax.cond(inside, lambda: jnp.where(span.columns() == index, 1.0, marks), lambda: marks)
+        return lax.cond(
+            inside, lambda: jnp.where(span.columns() == index, 1.0, marks), lambda: marks
+        )
 
-    return lax.fori_loop(*bounds, mark, span.filled(0.0)) != 0
+    return lax.fori_loop(bounds[0], bounds[1], mark, span.filled(0.0)) != 0

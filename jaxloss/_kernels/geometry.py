@@ -91,7 +91,9 @@ def resident_cut(width: int, itemsize: int, staged_bytes: int) -> Cut | None:
     """For the row kernel: the blocks of one cluster hold a row. None if it does not fit."""
     row_bytes = width * staged_bytes
     fits_portably = row_bytes <= _PORTABLE_CLUSTER * _LARGE_SLICE_BYTES
-    blocks = min(ceil_div(row_bytes, _SLICE_BYTES), _PORTABLE_CLUSTER if fits_portably else _MAX_CLUSTER)
+    blocks = min(
+        ceil_div(row_bytes, _SLICE_BYTES), _PORTABLE_CLUSTER if fits_portably else _MAX_CLUSTER
+    )
     cut = _cut(width, itemsize, blocks)
     return cut if cut.length * staged_bytes <= _MAX_SLICE_BYTES else None
 

@@ -29,7 +29,10 @@ def fast_divide(layout: Any) -> Divide:
     def invert(register: Any) -> Any:
         inverses = [
             llvm.inline_asm(
-                ir.F32Type.get(), [vector.extract(register, [], [i])], "rcp.approx.ftz.f32 $0, $1;", "=f,f"
+                ir.F32Type.get(),
+                [vector.extract(register, [], [i])],
+                "rcp.approx.ftz.f32 $0, $1;",
+                "=f,f",
             )
             for i in range(register.type.shape[0])
         ]
@@ -55,7 +58,9 @@ def load_bytes(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layo
     beforehand would cost a pass over memory, so this reads the bytes where they are.
     """
     if interpreted:
-        return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]].astype(jnp.int8)
+        return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]].astype(
+            jnp.int8
+        )
     result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[SCALAR] * len(position)), return_type=result)

@@ -23,7 +23,10 @@ def launch(
     cluster: int = 1,
     warpgroups: int | None = None,
 ) -> Operands:
-    """Calls `body(grid index, inputs, outputs, scratch)`. The other axes are "block" and "warpgroup"."""
+    """Calls `body(grid index, inputs, outputs, scratch)`.
+
+    A cluster's blocks lie along the axis "block", and a block's warpgroups along "warpgroup".
+    """
 
     def kernel(*refs: Any, **scratch_refs: Any) -> None:
         input_refs = dict(zip(inputs, refs[: len(inputs)], strict=True))

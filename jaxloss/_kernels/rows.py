@@ -22,7 +22,6 @@ from jaxloss._kernels.launch import Refs, launch
 from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
 
 
-
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
     axis = job.class_axis
     assert axis is not None
@@ -76,11 +75,13 @@ def _launch(
     types = {"terms": jax.ShapeDtypeStruct((table.rows,), job.dtype)}
     for name in sorted(wanted):
         types[name] = table.output(slope_dtype(operands[name].dtype))
-    scratch = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
+    scratch: Refs = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
     scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
     if cut.blocks > 1:
         scratch |= Mailbox.scratch(cut.blocks)
-    found = launch(rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks)
+    found = launch(
+        rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks
+    )
     terms = found.pop("terms").reshape(*shape[:-1], 1)
     return terms, {name: slope.reshape(shape) for name, slope in found.items()}
 
@@ -127,7 +128,9 @@ class _ResidentRow:
         for span, tile in self._edges:
             pl.when(self._tiles.block == 0)(functools.partial(write_tile, span, tile))
 
-    def _reduce(self, of: Callable, combine: Callable, collapse: Callable, start: float) -> Operands:
+    def _reduce(
+        self, of: Callable, combine: Callable, collapse: Callable, start: float
+    ) -> Operands:
         if not self._arrived:
             plgpu.barrier_wait(self._scratch["loaded"])
             self._arrived = True
@@ -141,7 +144,9 @@ class _ResidentRow:
         found = lax.fori_loop(0, self._tiles.steps, step, found)
         found = jax.tree.map(collapse, found)
         if self._edges:
-            edges = jax.tree.map(lambda a, b: collapse(combine(a, b)), *(of(*e) for e in self._edges))
+            edges = jax.tree.map(
+                lambda a, b: collapse(combine(a, b)), *(of(*e) for e in self._edges)
+            )
             owned = self._tiles.block == 0
             found = jax.tree.map(lambda a, b: combine(a, jnp.where(owned, b, start)), found, edges)
         return self._mailbox.reduce(found, combine) if self._mailbox else found
@@ -158,6 +163,8 @@ class _ResidentRow:
 
     def _tile(self, span: Span, held: Operands | None = None) -> Tile:
         stored = dict(held or {})
-        stored |= {name: self._tiles.fetch(name, span) for name in sorted(self.names - stored.keys())}
+        stored |= {
+            name: self._tiles.fetch(name, span) for name in sorted(self.names - stored.keys())
+        }
         tile = {name: self._tiles.decoded(name, value) for name, value in stored.items()}
         return tile | {"column": span.columns()}

@@ -54,7 +54,8 @@ class Table:
         self.rows = math.prod(self.row_shape)
         self.row_shapes = {name: value.shape[:-column_axes] for name, value in operands.items()}
         self.bools = {name for name, value in operands.items() if value.dtype == jnp.bool_}
-        self.per_row, self.per_column = [], []
+        self.per_row: list[str] = []
+        self.per_column: list[str] = []
         self.matrices: Operands = {}
         for name, value in operands.items():
             matrix = value.reshape(math.prod(self.row_shapes[name]), -1)

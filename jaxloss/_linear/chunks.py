@@ -8,6 +8,7 @@ sum over examples and classes.
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss import _mesh
+from jaxloss._autodiff import differentiated_as
 from jaxloss._job import Operands, slope_dtype
 from jaxloss._kernels.geometry import LANES, ceil_div, round_up
 
@@ -43,6 +45,23 @@ def evaluate(
     max_classes: int,
     groups: int = 1,
 ) -> tuple[Array, Operands]:
+    walk = partial(_walk, evaluate_chunk, wanted, dtype, max_classes, groups)
+    # Under `grad`, JAX lifts every broadcast constant out of a `scan` and into memory.
+    # A loop with an array for its bound is spared that, but has no reverse mode.
+    return differentiated_as(partial(walk, lambda count: jnp.add(count, 0)), partial(walk, int))(
+        operands
+    )
+
+
+def _walk(
+    evaluate_chunk: EvaluateChunk,
+    wanted: frozenset[str],
+    dtype: np.dtype,
+    max_classes: int,
+    groups: int,
+    as_bound: Callable,
+    operands: Operands,
+) -> tuple[Array, Operands]:
     """Each chunk takes the same window of `groups` equal parts of the classes.
 
     If the compiler has split the classes over devices, every device thus has a share
@@ -58,10 +77,10 @@ def evaluate(
     # The slope of `scale` follows from that of `features`.
     asked = wanted - {"scale"} | ({"features"} if "scale" in wanted else set())
 
-    def step(turn: Array, carried: tuple[Array, Operands]) -> tuple[Array, Operands]:
+    def step(turn: Array | int, carried: tuple[Array, Operands]) -> tuple[Array, Operands]:
         # The last chunk steps back to stay in bounds. It goes first, so that its
         # neighbour overwrites the slopes of the columns they share.
-        first = (count - 1 - turn) * size
+        first = (count - 1 - jnp.int32(turn)) * size
         start = jnp.minimum(first, width - size)
         window = start + jnp.arange(size, dtype=jnp.int32)[None]
         columns = jnp.arange(groups, dtype=jnp.int32)[:, None] * width + window
@@ -93,7 +112,7 @@ def evaluate(
     axes = _mesh.varying_axes(*operands.values())
     start = (blank("weights").sum(), {name: blank(name) for name in asked})
     start = jax.tree.map(lambda array: _mesh.varying(array, axes), start)
-    total, slopes = lax.scan(lambda carried, turn: (step(turn, carried), None), start, jnp.arange(count, dtype=jnp.int32))[0]
+    total, slopes = step(0, start) if count == 1 else lax.fori_loop(0, as_bound(count), step, start)
 
     slopes = {name: slope.reshape(operands[name].shape) for name, slope in slopes.items()}
     if "scale" in wanted:

@@ -24,16 +24,21 @@ def evaluate(
     onward = [(device, (device + 1) % devices) for device in range(devices)]
 
     def pass_on(arrays: Operands) -> Operands:
-        return {k: lax.ppermute(v, axes, onward) if k in travelling else v for k, v in arrays.items()}
+        return {
+            k: lax.ppermute(v, axes, onward) if k in travelling else v for k, v in arrays.items()
+        }
 
-    def step(carried: tuple[Operands, Array, Operands], _: None) -> tuple[tuple, None]:
+    def step(carried: tuple, _: None) -> tuple[tuple, None]:
         block, total, slopes = carried
         value, found = evaluate_block(operands | block, wanted)
         slopes = {name: slope + found[name].astype(slope.dtype) for name, slope in slopes.items()}
         return (pass_on(block), total + value, pass_on(slopes)), None
 
     dtype, varying = operands["weights"].dtype, _mesh.varying_axes(*operands.values())
-    zeros = (jnp.zeros((), dtype), {name: jnp.zeros(operands[name].shape, dtype) for name in wanted})
+    zeros = (
+        jnp.zeros((), dtype),
+        {name: jnp.zeros(operands[name].shape, dtype) for name in wanted},
+    )
     zeros = jax.tree.map(lambda array: _mesh.varying(array, varying), zeros)
     block = {name: operands[name] for name in travelling if name in operands}
     (_, total, slopes), _ = lax.scan(step, (block, *zeros), length=devices)

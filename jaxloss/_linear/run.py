@@ -68,7 +68,9 @@ def _run_local(
 
     def on_these_classes(operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
         operands = dict(operands)
-        operands["positives"] = _mesh.local_columns(operands["positives"], operands.pop("first_class"))
+        operands["positives"] = _mesh.local_columns(
+            operands["positives"], operands.pop("first_class")
+        )
         return evaluate(operands, wanted)
 
     whole = on_these_classes

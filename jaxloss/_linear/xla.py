@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss import _positives
+from jaxloss import _fusion, _positives
 from jaxloss._autodiff import sum_to
 from jaxloss._formulas import sigmoid
 from jaxloss._formulas.numerics import times
 from jaxloss._job import Operands, slope_dtype
 from jaxloss._linear import chunks
-from jaxloss._xla import apart_on_cpu
 
 # What one chunk may allocate. A CPU is fastest when that stays in its cache.
 _CHUNK_BYTES = 256 * 2**20
@@ -28,7 +27,7 @@ def evaluate(
     if jax.export.is_symbolic_dim(examples):
         examples = 4096
     bytes_a_class = examples * (dtype.itemsize + itemsize) + depth * (dtype.itemsize + itemsize)
-    budget = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _CHUNK_BYTES
+    budget = _CPU_CHUNK_BYTES if _fusion.on_cpu() else _CHUNK_BYTES
     return chunks.evaluate(
         partial(_evaluate_chunk, dtype, precision),
         operands,
@@ -57,19 +56,23 @@ def _evaluate_chunk(
         widened, native = partial(multiply, dtype), partial(multiply, as_dtype)
         return lax.platform_dependent(a, b, cpu=widened, default=native)
 
-    scale = operands.get("scale", 1.0)
-    logits = scale * contract("bd,dgc->bgc", features, kernel, shared)
-    if "bias" in operands:
-        logits += operands["bias"][None]
-    labels = _positives.marks(operands["positives"][:, None], chunk.columns[None])
+    products = contract("bd,dgc->bgc", features, kernel, shared)
+    scale, weights = operands.get("scale", 1.0), operands["weights"][:, None, None]
     pos_weight = operands["pos_weight"][None] if "pos_weight" in operands else None
-    terms, slopes = sigmoid.plain(logits, labels, pos_weight)
-    terms = apart_on_cpu(terms).sum((1, 2))
-    weights = operands["weights"][:, None, None]
-    slopes *= weights
+
+    def formula(products: Array, indices: Array, pos_weight: Array | None) -> tuple[Array, ...]:
+        logits = scale * products + (operands["bias"][None] if "bias" in operands else 0.0)
+        labels = _positives.marks(indices[:, None], chunk.columns[None])
+        return *sigmoid.plain(logits, labels, pos_weight), labels
+
+    arguments = products, operands["positives"]
+    afresh = _fusion.disguised(products), _fusion.disguised(operands["positives"])
+    terms = _fusion.fast_sum(formula(*arguments, pos_weight)[0], (-2, -1)).ravel()
+    slopes = weights * formula(*afresh, pos_weight)[1]
 
     def pos_weight_slope() -> Array:
-        return jnp.where(labels, times(weights, sigmoid.plain(logits, labels)[0]), 0.0).sum(0)
+        unweighted, _, labels = formula(*arguments, None)
+        return jnp.where(labels, times(weights, unweighted), 0.0).sum(0)
 
     found = {
         "features": lambda: contract("bgc,dgc->bd", slopes, kernel, slope_dtype(shared)),

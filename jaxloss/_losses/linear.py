@@ -124,14 +124,19 @@ def _linear_sigmoid_cross_entropy(
     **layer: Any,
 ) -> tuple[Array, values.Findings]:
     values.require_choice("reduction", reduction, ("sum", "mean", "batchmean"))
-    features, kernel = arrays.predictions("features", features), arrays.predictions("kernel", kernel)
+    features, kernel = (
+        arrays.predictions("features", features),
+        arrays.predictions("kernel", kernel),
+    )
     if kernel.ndim != 2 or features.shape[-1:] != kernel.shape[:1]:
         raise ValueError(
             "features must be [..., D] and kernel [D, C], as in Flax's Dense, "
             f"but they have shapes {features.shape} and {kernel.shape}."
         )
     examples = features.shape[:-1]
-    weights = arrays.per_term("weights", arrays.real("weights", 1 if weights is None else weights), examples)
+    weights = arrays.per_term(
+        "weights", arrays.real("weights", 1 if weights is None else weights), examples
+    )
     keep = None if where is None else arrays.per_term("where", arrays.mask(where), examples)
     indices, validity, findings = values.positives(
         labels, (*examples, kernel.shape[1]), None if keep is None else keep[..., None]
@@ -154,7 +159,11 @@ def _linear_sigmoid_cross_entropy(
     )
     weights = weights if factor is None else weights * factor
     # One for each example, with the indices' sharding, or one for all.
-    weights = weights.reshape(()) if weights.size == 1 else weights + jnp.zeros_like(indices[..., 0], dtype)
+    weights = (
+        weights.reshape(())
+        if weights.size == 1
+        else weights + jnp.zeros_like(indices[..., 0], dtype)
+    )
     loss = run(operands | {"positives": indices, "weights": weights}, dtype, implementation, ())
     if math.prod(examples) == 0 and factor is not None:
         loss *= factor.reshape(())  # No term carried it, and a mean over no terms is NaN.
@@ -191,10 +200,14 @@ def _layer(
     small = {} if scale is None else {"scale": arrays.scalar("scale", scale)}
     for name, value in (("bias", bias), ("pos_weight", pos_weight)):
         if value is not None:
-            small[name] = jnp.broadcast_to(arrays.scalar_or_per_class(name, value, classes), classes)
+            small[name] = jnp.broadcast_to(
+                arrays.scalar_or_per_class(name, value, classes), classes
+            )
     dtype = arrays.arithmetic_dtype([features, kernel, *others, *small.values()])
     small = {name: value.astype(dtype) for name, value in small.items()}
     findings: values.Findings = {}
     if pos_weight is not None:
-        small["pos_weight"], findings = values.poisoned("pos_weight", small["pos_weight"], values.NOT_NEGATIVE)
+        small["pos_weight"], findings = values.poisoned(
+            "pos_weight", small["pos_weight"], values.NOT_NEGATIVE
+        )
     return {"features": features, "kernel": kernel} | small, dtype, findings

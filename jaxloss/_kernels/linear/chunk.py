@@ -5,9 +5,9 @@ import numpy as np
 from jax import Array
 
 from jaxloss._job import Operands
+from jaxloss._kernels.geometry import round_up
 from jaxloss._kernels.linear import narrow, wide
 from jaxloss._kernels.linear.tiles import BLOCK, TILE
-from jaxloss._kernels.geometry import round_up
 from jaxloss._linear import chunks
 
 _CHUNK_BYTES = 440 * 2**20

@@ -35,7 +35,9 @@ def prepare(
 
     first, stop = (refs["slots"][example_tile, class_tile, end] for end in range(2))
     scale = refs["scale"][0] if "scale" in refs else 1.0
-    per_class = {n: along(class_axis, refs[n], class_tile) for n in ("bias", "pos_weight") if n in refs}
+    per_class = {
+        n: along(class_axis, refs[n], class_tile) for n in ("bias", "pos_weight") if n in refs
+    }
     weights: Any = 1.0
     if "weights" in refs:
         ref = refs["weights"]

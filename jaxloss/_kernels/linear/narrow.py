@@ -117,5 +117,7 @@ def sweep(inputs: Operands, *, by_class: bool, wanted: frozenset[str]) -> Operan
         "full": plgpu.Barrier(num_barriers=stages),
         "free": plgpu.Barrier(num_arrivals=team, num_barriers=stages),
     }
-    found = launch(narrow_linear, inputs, types, grid=splits * row_blocks, scratch=scratch, warpgroups=team)
+    found = launch(
+        narrow_linear, inputs, types, grid=splits * row_blocks, scratch=scratch, warpgroups=team
+    )
     return {name: parts.sum(0) for name, parts in found.items()}

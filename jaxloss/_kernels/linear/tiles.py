@@ -24,7 +24,7 @@ def turned(ref: Any, turn: bool = True) -> Any:
 
 
 def swizzled(*shape: int) -> Any:
-    transforms = (plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128))
+    transforms = plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
 
 

@@ -1,0 +1,51 @@
+"""Launches every kernel once on ragged shapes, for `compute-sanitizer` to watch.
+
+Arguments name the launches to run. The default is all of them.
+"""
+
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxloss
+from benchmarks.jobs import linear, with_positives
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+
+    def floats(*shape: int) -> np.ndarray:
+        return rng.random(shape).astype(jnp.bfloat16)
+
+    def last_classes(rows: int, classes: int) -> np.ndarray:
+        return np.tile(np.int32([classes - 1, 0, -1]), (rows, 1))
+
+    sigmoid = jaxloss.sigmoid_binary_cross_entropy
+    integer = jaxloss.softmax_cross_entropy_with_integer_labels
+    launches = {
+        "elementwise": (
+            partial(sigmoid, pos_weight=floats(9001), where=floats(3, 9001) > 0.2),
+            (floats(3, 9001), floats(3, 9001)),
+        ),
+        "elementwise, Positives": (with_positives, (floats(3, 2051), last_classes(3, 2051))),
+        "rows": (
+            partial(integer, class_weights=floats(1001), label_smoothing=0.1, ignore_index=-1),
+            (floats(3, 1001), last_classes(1, 1001)[0]),
+        ),
+        "rows, cluster": (jaxloss.softmax_kl_divergence, (floats(3, 50257), floats(3, 50257))),
+        "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),
+        "wide linear": (linear, (floats(130, 450), floats(450, 333), last_classes(130, 333))),
+    }
+    for name in sys.argv[1:] or launches:
+        loss, arrays = launches[name]
+        mean = partial(loss, reduction="mean", implementation="mosaic_gpu")
+        moving = (0, 1) if "linear" in name or "cluster" in name else 0
+        value, _ = jax.block_until_ready(jax.jit(jax.value_and_grad(mean, moving))(*arrays))
+        print(f"{name}: {value}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
