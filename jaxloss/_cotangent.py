@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxloss import _hardware
 
-_SPREADS = frozenset({"broadcast_in_dim", "pvary"})
+_SPREADS = frozenset({"broadcast_in_dim", "pvary", "reshard"})
 
 
 class _Note:
@@ -50,7 +50,7 @@ def _transpose(cotangent: Any, _: Any, *, note: _Note) -> list:
 
 
 def _is_one(value: Any) -> bool:
-    """Under `jit`, `grad`'s 1 is a traced literal, which `sum` and `shard_map` then spread."""
+    """Under `jit`, `grad`'s 1 is a traced literal, which a sum or a mesh may spread."""
     if isinstance(value, jax.core.Tracer):
         value = value.full_lower()
     if not isinstance(value, jax.core.Tracer):

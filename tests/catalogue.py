@@ -160,8 +160,9 @@ VARIANTS = [
 BY_NAME = {loss.name: loss for loss in LOSSES + VARIANTS}
 
 
-def over(losses):
+def over(losses, slow=()):
     losses = [BY_NAME.get(loss, loss) for loss in losses]
+    losses += [pytest.param(loss, marks=pytest.mark.slow) for loss in slow]
     return pytest.mark.parametrize("loss", losses, ids=lambda loss: loss.name)
 
 

@@ -33,7 +33,13 @@ def pretend_hopper(monkeypatch):
     monkeypatch.setattr(_hardware, "compute_capability", lambda: _hardware.HOPPER)
 
 
-@pytest.fixture(params=["xla", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "xla",
+        pytest.param("interpreted", marks=pytest.mark.slow),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
 def path(request, monkeypatch):
     if request.param != "interpreted":
         yield request.param

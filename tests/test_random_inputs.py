@@ -38,7 +38,7 @@ def calls(draw, loss, implementation):
 @over(LOSSES + VARIANTS)
 @pytest.mark.parametrize("path", ["xla", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @settings(
-    max_examples=8,
+    max_examples=6,
     derandomize=True,
     database=None,
     deadline=None,

@@ -101,7 +101,10 @@ def sweep(inputs: Operands, *, by_class: bool, wanted: frozenset[str]) -> Operan
             if gradient:
                 outputs["gradient"][split, own] = accumulator[...]
 
-        pl.run_scoped(visit_columns, *[plgpu.ACC((TILE, depth), jnp.float32)] * gradient)
+        if gradient:
+            pl.run_scoped(visit_columns, plgpu.ACC((TILE, depth), jnp.float32))
+        else:
+            visit_columns()
 
     count = tiles[rows] * TILE
     sums = ["term_sums", *["slope_sums"] * ("bias" in wanted)] if by_class else []
