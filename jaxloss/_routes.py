@@ -60,6 +60,10 @@ def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
         return False
     if job.class_axis is not None:
         return job.class_axis == -1 and width >= _MIN_CLASSES
+    # XLA is the faster with float32 under a full mask, if it can read in pairs.
+    masked = "where" in operands and operands["where"].shape == predictions.shape
+    if masked and predictions.itemsize == 4 and predictions.size % 2 == 0:
+        return False
     return width >= _MIN_WIDTH and -1 in job.sum_axes
 
 

@@ -17,6 +17,7 @@ from jaxloss._linear.chunks import PER_CLASS
 
 # Below this many logits, XLA's three matmuls take less than the kernel's extra launches.
 _MIN_LOGITS = 2**24
+_MIN_SIDE = 64  # The kernel pads examples and classes to 128.
 
 
 def run(
@@ -96,7 +97,8 @@ def _routes(dtype: np.dtype, precision: Any) -> _dispatch.Routes:
         return None
 
     def kernel_wins(operands: Operands, wanted: frozenset[str]) -> bool:
-        return operands["features"].shape[0] * operands["kernel"].shape[1] >= _MIN_LOGITS
+        examples, classes = len(operands["features"]), operands["kernel"].shape[1]
+        return examples * classes >= _MIN_LOGITS and min(examples, classes) >= _MIN_SIDE
 
     return _dispatch.Routes(
         xla=partial(xla.evaluate, dtype, precision),
