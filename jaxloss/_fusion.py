@@ -19,10 +19,11 @@ def on_cpu() -> bool:
 
 @jax.custom_jvp
 def disguised(array: Array) -> Array:
-    """`array`, in a form that XLA's GPU backend does not recognise.
+    """`array`, in a form that XLA does not recognise.
 
     XLA writes an expensive result to memory if both value and gradient use it. Given a
-    disguised input for one of them it fuses the two, and LLVM then merges the repeats.
+    disguised input for one of them it computes that twice instead, and on a GPU it
+    fuses the two, whereupon LLVM merges the repeats.
     """
     bits = lax.bitcast_convert_type(array, f"int{8 * array.itemsize}")
     return lax.bitcast_convert_type(bits | bits, array.dtype)

@@ -12,7 +12,7 @@ from jaxloss._autodiff import with_rule
 from jaxloss._formulas.guards import moving_only_where, product
 from jaxloss._formulas.row import PER_CLASS, Tile
 from jaxloss._job import Job, Operands, formula_operands, scaled, weigh
-from jaxloss._mesh import first_column, varying, varying_axes
+from jaxloss._mesh import first_column, mesh_of, varying, varying_axes
 
 
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
@@ -86,7 +86,9 @@ def _row_rule(job: Job, axis: int, value_only: bool) -> Callable[[Operands, Oper
 
     def gradients(operands: Operands, cotangent: Array) -> Operands:
         _, slopes, tile = apply(operands)
-        return {name: slope(_afresh(tile)) for name, slope in slopes(cotangent).items()}
+        # A CPU keeps the exponentials in memory for their sum, so there they are reused.
+        tile = tile if _fusion.on_cpu() else _afresh(tile)
+        return {name: slope(tile) for name, slope in slopes(cotangent).items()}
 
     return with_rule(lambda operands: apply(operands)[0], gradients)
 
@@ -131,12 +133,18 @@ class _WholeRows:
         return jax.tree.map(pick, self._arrays)
 
     def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
-        exact_as_floats = isinstance(self.size, int) and self.size <= 2**24
-        if not (_fusion.on_cpu() and self._value_only and exact_as_floats):
-            return jnp.where(tile["column"] == index, 0.0 if by is None else by, values)
-        # With no select before it, a CPU's sum needs no temporary array: see `_fusion.fast_sum`.
-        distance = tile["column"].astype(values.dtype) - index.astype(values.dtype)
-        return values * jnp.minimum(jnp.abs(distance), 1.0)
+        new = 0.0 if by is None else by
+        if _fusion.on_cpu() and mesh_of([values]).empty and isinstance(self.size, int):
+            if not self._value_only:
+                # The array is in memory anyway, and this spares a compare for each element.
+                return jnp.put_along_axis(
+                    values, index, new, self._axis, inplace=False, mode="drop"
+                )
+            if by is None and self.size <= 2**24:  # Columns are then exact as floats.
+                # With no select before it, the sum needs no array: see `_fusion.fast_sum`.
+                distance = tile["column"].astype(values.dtype) - index.astype(values.dtype)
+                return values * jnp.minimum(jnp.abs(distance), 1.0)
+        return jnp.where(tile["column"] == index, new, values)
 
 
 def _afresh(operands: Operands) -> Operands:
