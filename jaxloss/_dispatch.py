@@ -24,7 +24,7 @@ class Routes:
     # Why the kernel cannot take these operands, if it cannot.
     obstacle: Callable[[Operands], str | None]
     # Whether the kernel was measured to beat XLA on operands like these.
-    kernel_wins: Callable[[Operands, frozenset[str]], bool]
+    kernel_wins: Callable[[Operands], bool]
     # Whether it still does if a cotangent other than 1 costs its gradient another pass.
     wins_rescaled: Callable[[Operands], bool]
     # Whether both routes take extra leading axes, so that `vmap` stays one launch.
@@ -40,21 +40,30 @@ def select(routes: Routes, implementation: str | None) -> Evaluate:
         unscaled = operands.pop("unscaled", None)
         if implementation == "xla":
             return routes.xla(operands, wanted)
-        obstacle = _hardware.obstacle(forced) or _tracing_obstacle(operands, forced)
-        obstacle = obstacle or routes.obstacle(operands)
-        if obstacle and forced:
-            raise ValueError(
-                f"implementation='mosaic_gpu' cannot be honoured: {obstacle}. "
-                "Leave implementation=None to fall back on XLA."
-            )
+        blocked = _hardware.obstacle(forced) or _tracing_obstacle(operands, forced)
         others = wanted - routes.kernel_slopes
-        empty = any(value.size == 0 for value in operands.values())
-        if obstacle or empty or (others and not forced):
+        if not _is_clear(blocked, forced) or (others and not forced):
+            return routes.xla(operands, wanted)
+        if not _fits(routes, operands, forced):
             return routes.xla(operands, wanted)
         value, slopes = _guarded(routes, forced, wanted - others)(operands, unscaled)
         return value, slopes | (routes.xla(operands, others)[1] if others else {})
 
     return evaluate
+
+
+def _is_clear(obstacle: str | None, forced: bool) -> bool:
+    if obstacle and forced:
+        raise ValueError(
+            f"implementation='mosaic_gpu' cannot be honoured: {obstacle}. "
+            "Leave implementation=None to fall back on XLA."
+        )
+    return obstacle is None
+
+
+def _fits(routes: Routes, operands: Operands, forced: bool) -> bool:
+    """An empty input has nothing to launch, so it is no obstacle to a forced choice."""
+    return _is_clear(routes.obstacle(operands), forced) and all(v.size for v in operands.values())
 
 
 def _tracing_obstacle(operands: Operands, forced: bool) -> str | None:
@@ -82,10 +91,11 @@ def _guarded(routes: Routes, forced: bool, wanted: frozenset[str]) -> Callable:
         kernel = jax.custom_batching.sequential_vmap(kernel)
 
     def faster(operands: Operands, unscaled: Array | None) -> tuple[Array, Operands]:
+        # Asked again, because `vmap` may since have grown the input past a limit.
+        if not _fits(routes, operands, forced) or not (forced or routes.kernel_wins(operands)):
+            return xla(operands)
         if forced:
             return kernel(operands)
-        if not routes.kernel_wins(operands, wanted):
-            return xla(operands)
         on_gpu = kernel
         if wanted and unscaled is not None and not routes.wins_rescaled(operands):
             on_gpu = partial(lax.cond, unscaled.reshape(()), kernel, xla)

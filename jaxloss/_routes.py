@@ -47,14 +47,13 @@ def _obstacle(job: Job, operands: Operands) -> str | None:
     if job.class_axis is not None and geometry.row_cut(operands, job.class_axis) is None:
         return f"a row of {width} classes does not fit in a cluster's shared memory"
     end_to_end = width % geometry.LINE or width < geometry.MIN_WIDTH
-    if (
-        predictions.size if end_to_end else max(width, predictions.size // width)
-    ) > geometry.MAX_INDEX:
+    largest_index = predictions.size if end_to_end else max(width, predictions.size // width)
+    if largest_index > geometry.MAX_INDEX:
         return f"the kernels index in 32 bits, too few for shape {predictions.shape}"
     return None
 
 
-def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
+def _kernel_wins(job: Job, operands: Operands) -> bool:
     predictions, width = operands["predictions"], _row_width(job, operands)
     if predictions.size < _MIN_ELEMENTS or predictions.dtype == jnp.float16:
         return False

@@ -126,9 +126,8 @@ class _WholeRows:
             if not self._shards:
                 return found
             here = (local >= 0) & (local < width)
-            return lax.psum(jnp.where(here, found, jnp.zeros_like(found)), self._shards).astype(
-                array.dtype
-            )
+            own = jnp.where(here, found, jnp.zeros_like(found))
+            return lax.psum(own, self._shards).astype(array.dtype)
 
         return jax.tree.map(pick, self._arrays)
 

@@ -72,6 +72,16 @@ def test_vmap_counts_the_whole_batch_and_has_no_grid_limit(one_hopper):
     assert "mosaic_gpu" in lowered(jax.vmap(step(loss)), *abstract(loss, (70000, 1024)))
 
 
+def test_vmap_cannot_grow_an_input_past_a_limit(one_hopper):
+    loss = BY_NAME["integer"]
+    too_many = abstract(loss, (64, 1024, 50257))
+    assert "mosaic_gpu" not in lowered(jax.vmap(step(loss)), *too_many)
+    forced = jax.vmap(step(loss, implementation="mosaic_gpu"))
+    with pytest.raises(ValueError, match="index in 32 bits"):
+        lowered(forced, *too_many)
+    assert "mosaic_gpu" not in lowered(forced, *abstract(loss, (0, 4, 300)))
+
+
 @pytest.mark.parametrize(("factor", "takes_kernel"), [(None, "true"), (0.5, "false")])
 def test_a_scaled_loss_takes_xla(factor, takes_kernel, one_hopper):
     loss = BY_NAME["sigmoid"]

@@ -1,0 +1,43 @@
+"""Draws the manual's chart from the GPU table that `benchmarks.speed` wrote."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks import report
+
+JOBS = [
+    "sigmoid 8192×32768 float32",
+    "sigmoid 8192×32768 bfloat16",
+    "Positives 8192×32768 bfloat16",
+    "focal 8192×32768 bfloat16",
+    "softmax 16384×32768 bfloat16",
+    "distillation 4096×131072 bfloat16",
+    "linear 8192×128×262144",
+    "linear 4096×768×131072",
+    "SigLIP 16384 pairs × 768",
+]
+PEERS = {"torch.compile": "#d95f02", "Optax": "#7570b3"}
+
+
+def main() -> None:
+    times = (report.RESULTS / "speed-gpu.md").read_text().split("**Temporary")[0]
+    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in times.splitlines()]
+    header, *rows = filter(None, lines)
+    table = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+    figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
+    places = np.arange(len(JOBS))
+    for shift, (peer, colour) in zip((-0.2, 0.2), PEERS.items(), strict=True):
+        ratios = [float(table[job][peer]) / float(table[job]["jaxloss"]) for job in JOBS]
+        bars = axes.barh(places + shift, np.minimum(ratios, 7), 0.4, label=peer, color=colour)
+        axes.bar_label(bars, [f"{r:.1f}×" + " (cut off)" * (r > 7) for r in ratios], padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(places, JOBS)
+    axes.set(xlim=(0, 9), xlabel="time over jaxloss's, for value and gradient on an H100")
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(report.RESULTS / "speed-gpu.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()

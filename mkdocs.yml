@@ -1,0 +1,36 @@
+site_name: jaxloss
+strict: true
+theme:
+  name: material
+  font: false
+nav:
+  - Which loss do I need: index.md
+  - Options: options.md
+  - Reference: reference.md
+  - Coming from another library: migrating.md
+  - Numbers and invalid input: numbers.md
+  - Kernels: kernels.md
+  - Sharding: sharding.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+exclude_docs: |
+  results/*.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      base_path: docs
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_section_style: list

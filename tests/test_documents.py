@@ -1,0 +1,70 @@
+"""Runs what the manual, the docstrings, the examples and the notebooks show."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxloss
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```py" in page.read_text()
+]
+
+
+def assert_examples_hold(text, name):
+    names = {"jax": jax, "jnp": jnp, "jaxloss": jaxloss}
+    examples = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
+    assert result.failed == 0
+    return result.attempted
+
+
+@pytest.mark.parametrize("name", jaxloss.__all__)
+def test_docstring(name):
+    assert assert_examples_hold(getattr(jaxloss, name).__doc__, name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    scripts = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    names = {}
+    for script in scripts:
+        exec(script, names)
+    assert assert_examples_hold(page.read_text(), page.name) or scripts
+    if page.name == "README.md":
+        assert f"# {names['loss']:.4f}," in scripts[0]
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_multilabel_example_learns():
+    output = run_example("train_multilabel.py", "--implementation", "xla")
+    assert float(re.search(r"held-out F1: (\S+)", output)[1]) > 0.85
+
+
+@pytest.mark.slow
+def test_extreme_example_learns_as_optax_does():
+    rows = re.findall(r"^(?:jaxloss|Optax) +(\S+)", run_example("train_extreme.py"), re.MULTILINE)
+    assert [float(precision) > 0.9 for precision in rows] == [True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_notebook_runs_and_plots(notebook):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    cells = nbclient.execute(nbformat.read(notebook, as_version=4)).cells
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
