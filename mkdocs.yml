@@ -1,8 +1,8 @@
 site_name: jaxloss
 strict: true
 theme:
-  name: material
-  font: false
+  name: readthedocs
+  highlightjs: false
 nav:
   - Which loss do I need: index.md
   - Options: options.md
