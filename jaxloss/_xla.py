@@ -133,7 +133,7 @@ class _WholeRows:
 
     def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
         new = 0.0 if by is None else by
-        if _fusion.on_cpu() and mesh_of([values]).empty and isinstance(self.size, int):
+        if _fusion.on_cpu() and mesh_of([values]).empty and isinstance(values.size, int):
             if not self._value_only:
                 # The array is in memory anyway, and this spares a compare for each element.
                 return jnp.put_along_axis(

@@ -162,3 +162,11 @@ def test_checkify_gives_the_eager_message(transform, stays_fast):
 def test_an_unbatched_option_keeps_vmap_on_fast_dispatch():
     step = jax.jit(jax.vmap(jax.grad(partial(jaxloss.softmax_kl_divergence, temperature=2.0))))
     assert not step.trace(jnp.ones((2, 3)), jnp.ones((2, 3))).jaxpr.effects
+
+
+@over(LOSSES)
+def test_vmap_over_an_empty_batch(loss):
+    x, y = loss.draw((0, 2, 3))
+    per_batch = jax.vmap(jax.value_and_grad(partial(loss.function, reduction="sum")))
+    values, gradients = jax.jit(per_batch)(x, y)
+    assert (values.shape, gradients.shape) == ((0,), x.shape)

@@ -34,9 +34,9 @@ def _beneath_vmap(findings: Findings, witness: Array) -> Array:
 
     @probe.def_vmap
     def _(size: int, mapped: list, findings: Findings, witness: Array) -> tuple[Array, bool]:
+        placed.append(True)
         if size == 0:
             return jnp.int32(1), False
-        placed.append(True)
         # Where nothing is invalid, the example is the lowest value of its dtype.
         merged = {text: (bad.any(), example.max()) for text, (bad, example) in findings.items()}
         return _beneath_vmap(merged, witness), False
