@@ -19,6 +19,9 @@ from jaxloss._formulas.numerics import Divide
 interpreted = False
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
+# JAX 0.12 must be told that an input is only read. JAX 0.11 cannot be.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+_INPUT = plgpu.RefType(**_READ_ONLY)
 
 
 def fast_divide(layout: Any) -> Divide:
@@ -63,7 +66,7 @@ def load_bytes(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layo
         )
     result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else SCALAR)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[SCALAR] * len(position)), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_INPUT, *[SCALAR] * len(position)), return_type=result)
     def load(_: Any, array: Any, *position: Any) -> Any:
         window = _window(array, position, math.prod(shape))
         if not shape:
@@ -101,7 +104,7 @@ def prefetch(ref: Any, position: tuple[Any, ...], size: int) -> None:
     if interpreted:
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[SCALAR] * len(position)))
+    @plgpu.inline_mgpu(arg_types=(_INPUT, *[SCALAR] * len(position)))
     def request(_: Any, array: Any, *position: Any) -> None:
         pointer = utils.memref_ptr(_window(array, position, size))
         operands = [mgpu.single_thread_predicate(), pointer]
