@@ -69,7 +69,9 @@ def _elementwise_rule(job: Job) -> Callable[[Operands, Operands], Array]:
         if "positives" in operands:
             operands = dict(operands)
             shape = operands["predictions"].shape
-            operands["labels"] = _positives.dense(operands.pop("positives"), shape)
+            labels = _positives.dense(operands.pop("positives"), shape)
+            # As booleans they have two users, and a CPU would write them to memory.
+            operands["labels"] = labels.astype(job.dtype) if _fusion.on_cpu() else labels
         return job.formula(**operands)
 
     def gradients(operands: Operands, cotangent: Array) -> Operands:
