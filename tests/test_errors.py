@@ -125,3 +125,8 @@ def test_labels_of_any_dtype(dtype):
 )
 def test_ignore_index_with_indices_of_any_form(labels):
     assert_close(integer(X, labels, ignore_index=255), [np.log(3), 0])
+
+
+def test_a_count_past_32_bits_normalises():
+    loss = sigmoid(0.0, 1, reduction="sum", normalizer=np.int64(3 * 2**31))
+    assert_close(loss, np.log(2) / (3 * 2**31))

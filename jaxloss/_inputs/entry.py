@@ -74,7 +74,9 @@ def _converted(name: str, value: Any) -> Any:
             f"{name} must be a rectangular array of numbers, but this "
             f"{type(value).__name__} is not: {error}"
         ) from error
-    if array.dtype == np.int64:
-        # JAX would wrap these to 32 bits, which can turn an invalid index into a valid one.
+    if array.dtype != np.int64:
+        return array
+    # JAX would wrap these to 32 bits. An index must stay invalid, and a count stay large.
+    if name == "labels":
         return array.clip(-(2**31), 2**31 - 1)
-    return array
+    return array.astype(np.float64) if name == "normalizer" else array
