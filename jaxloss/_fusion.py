@@ -37,7 +37,7 @@ def fast_sum(terms: Array, axes: Sequence[int]) -> Array:
     if on_cpu():
         # The CPU backend hands a sum and the arithmetic before it to a library that has no
         # select, and writes each input of that arithmetic to memory. A select stops it.
-        return jnp.where(terms == terms, terms, jnp.nan).sum(axes, keepdims=True)
+        return _selected(terms).sum(axes, keepdims=True)
 
     trailing = next(count for count in range(terms.ndim + 1) if -count - 1 not in axes)
     kept, summed = terms.shape[: terms.ndim - trailing], terms.shape[terms.ndim - trailing :]
@@ -48,6 +48,14 @@ def fast_sum(terms: Array, axes: Sequence[int]) -> Array:
         partial_sums = _unmerged(terms.reshape(*kept, runs, _RUN).sum(-1))
         terms = partial_sums.reshape(*kept, *(1,) * (trailing - 1), runs)
     return terms.sum(axes, keepdims=True)
+
+
+@jax.custom_jvp
+def _selected(terms: Array) -> Array:
+    return jnp.where(terms == terms, terms, jnp.nan)
+
+
+_selected.defjvps(lambda tangent, *_: tangent)
 
 
 @jax.custom_jvp
