@@ -280,6 +280,7 @@ def gpu_jobs() -> list[Job]:
             paths=(),
         ),
         *softmaxes,
+        _softmax_job((2**23, 21)),
         distillation,
         *_sigmoid_variants(sigmoid),
         *softmax_variants,

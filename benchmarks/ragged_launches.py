@@ -36,6 +36,10 @@ def main() -> None:
             (floats(3, 1001), last_classes(1, 1001)[0]),
         ),
         "rows, cluster": (jaxloss.softmax_kl_divergence, (floats(3, 50257), floats(3, 50257))),
+        "short rows": (
+            partial(integer, class_weights=floats(10), where=floats(1031, 10) > 0.2),
+            (floats(1031, 10), np.full(1031, 9, np.int32)),
+        ),
         "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),
         "wide linear": (linear, (floats(130, 450), floats(450, 333), last_classes(130, 333))),
     }

@@ -139,8 +139,8 @@ def interfaces(loss: str, count: int) -> dict[str, Callable[[Callable], Callable
 
 def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]]:
     loss, shape_name, shape, dtype = group
-    # Forcing a kernel on narrow class rows pads them, which no default would do.
-    padded = shape_name == "narrow" and loss not in ELEMENTWISE
+    # Forcing the last layer's kernel on ten classes pads them, which no default would do.
+    padded = (loss, shape_name) == ("linear", "narrow")
     large = jax.default_backend() == "gpu" and shape[0] * shape[1] >= 2**24 and not padded
     cases = []
     with holding(fcntl.LOCK_SH):

@@ -18,6 +18,8 @@ class Routes:
     """The two ways to evaluate one loss."""
 
     xla: Evaluate
+    # The same, for when no `vmap` can add to the operands, so that their size can steer it.
+    xla_on_whole_batch: Evaluate
     kernel: Evaluate
     # The operands whose slopes the kernel gives.
     kernel_slopes: frozenset[str]
@@ -79,8 +81,8 @@ def _tracing_obstacle(operands: Operands, forced: bool) -> str | None:
 def _guarded(routes: Routes, forced: bool, wanted: frozenset[str]) -> Callable:
     """The kernel, with a rule for `vmap` and XLA's derivatives for higher orders."""
 
-    def xla(operands: Operands) -> tuple[Array, Operands]:
-        value, slopes = routes.xla(operands, wanted)
+    def xla(operands: Operands, route: Evaluate = routes.xla) -> tuple[Array, Operands]:
+        value, slopes = route(operands, wanted)
         return value, {k: v.astype(slope_dtype(operands[k].dtype)) for k, v in slopes.items()}
 
     def kernel(operands: Operands) -> tuple[Array, Operands]:
@@ -93,7 +95,7 @@ def _guarded(routes: Routes, forced: bool, wanted: frozenset[str]) -> Callable:
     def faster(operands: Operands, unscaled: Array | None) -> tuple[Array, Operands]:
         # Asked again, because `vmap` may since have grown the input past a limit.
         if not _fits(routes, operands, forced) or not (forced or routes.kernel_wins(operands)):
-            return xla(operands)
+            return xla(operands, routes.xla_on_whole_batch)
         if forced:
             return kernel(operands)
         on_gpu = kernel

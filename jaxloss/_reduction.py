@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxloss._inputs import arrays
 from jaxloss._types import Reduction
+from jaxloss._xla import sums
 
 REDUCTIONS = get_args(Reduction)
 
@@ -39,7 +40,7 @@ def scale(
             factor = 1 / _count(count, dtype)  # Over no terms this makes 0 * inf: NaN.
         else:
             repeats = math.prod(terms[axis] for axis in axes if keep.shape[axis] == 1)
-            kept = keep.sum(axes, dtype=dtype, keepdims=True)
+            kept = sums.over(axes, lambda part: part["keep"].astype(dtype), {"keep": keep})
             factor = _inverse_or_zero(kept * _count(repeats, dtype))
     else:
         return None

@@ -6,21 +6,23 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss import _xla
 from jaxloss._dispatch import Routes
 from jaxloss._job import Job, Operands
 from jaxloss._kernels import geometry
+from jaxloss._xla import run as xla
 
 _KERNEL_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # Below these sizes a launch costs more than the kernel saves.
 _MIN_ELEMENTS = 2**24
+_MIN_ELEMENTS_IN_SHORT_ROWS = 2**22
 _MIN_CLASSES = 768
 _MIN_WIDTH = 2048
 
 
 def for_job(job: Job) -> Routes:
     return Routes(
-        xla=partial(_xla.evaluate, job),
+        xla=partial(xla.evaluate, job),
+        xla_on_whole_batch=partial(xla.evaluate, job, sees_batch=True),
         kernel=partial(_kernel, job),
         kernel_slopes=frozenset({"predictions", "targets"}),
         obstacle=partial(_obstacle, job),
@@ -55,10 +57,14 @@ def _obstacle(job: Job, operands: Operands) -> str | None:
 
 def _kernel_wins(job: Job, operands: Operands) -> bool:
     predictions, width = operands["predictions"], _row_width(job, operands)
-    if predictions.size < _MIN_ELEMENTS or predictions.dtype == jnp.float16:
+    if predictions.dtype == jnp.float16 or job.class_axis not in (None, -1):
+        return False
+    if job.class_axis is not None and geometry.short_rows_a_block(operands):
+        return predictions.size >= _MIN_ELEMENTS_IN_SHORT_ROWS
+    if predictions.size < _MIN_ELEMENTS:
         return False
     if job.class_axis is not None:
-        return job.class_axis == -1 and width >= _MIN_CLASSES
+        return width >= _MIN_CLASSES
     # XLA is the faster with float32 under a full mask, if it can read in pairs.
     masked = "where" in operands and operands["where"].shape == predictions.shape
     if masked and predictions.itemsize == 4 and predictions.size % 2 == 0:

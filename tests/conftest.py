@@ -23,6 +23,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_device(request):
+    """Most users have one, and XLA's fastest forms need that. Sharding tests see all eight."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.module.__name__ != "test_sharding":
+            patch.setattr(jax, "device_count", lambda: 1)
+        yield
+    jax.clear_caches()  # A trace remembers the count.
+
+
 @pytest.fixture
 def pretend_hopper(monkeypatch):
     """Lets the kernels be traced on any machine."""
@@ -38,6 +48,7 @@ def pretend_hopper(monkeypatch):
         "xla",
         pytest.param("interpreted", marks=pytest.mark.slow),
         pytest.param("gpu", marks=pytest.mark.gpu),
+        pytest.param("gpu-default", marks=pytest.mark.gpu),
     ]
 )
 def path(request, monkeypatch):
@@ -55,7 +66,7 @@ def path(request, monkeypatch):
 
 @pytest.fixture
 def implementation(path):
-    return "xla" if path == "xla" else "mosaic_gpu"
+    return {"xla": "xla", "gpu-default": None}.get(path, "mosaic_gpu")
 
 
 @pytest.fixture

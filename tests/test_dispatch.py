@@ -38,8 +38,7 @@ def lowered(function, *arguments, platform="cuda"):
 
 
 @pytest.fixture
-def one_hopper(pretend_hopper, monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def one_hopper(pretend_hopper):
     yield
     jax.clear_caches()  # Traces made here assumed other hardware.
 
@@ -65,6 +64,14 @@ def test_default_takes_the_kernel_for_large_input_on_cuda(loss, one_hopper):
     assert "mosaic_gpu" not in lowered(step(loss, implementation="xla"), *abstract(loss, shape))
     for platform in ("cpu", "tpu"):
         assert "mosaic_gpu" not in lowered(step(loss), *abstract(loss, shape), platform=platform)
+
+
+@pytest.mark.parametrize(
+    ("shape", "takes_kernel"), [((2**19, 10), True), ((2**17, 150), True), ((2**17, 500), False)]
+)
+def test_default_takes_the_kernel_for_many_short_rows(shape, takes_kernel, one_hopper):
+    loss = BY_NAME["integer"]
+    assert ("mosaic_gpu" in lowered(step(loss), *abstract(loss, shape))) == takes_kernel
 
 
 def test_vmap_counts_the_whole_batch_and_has_no_grid_limit(one_hopper):

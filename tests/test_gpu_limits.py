@@ -53,6 +53,8 @@ def test_vmap_over_more_than_65535(loss):
         ("positives", (1021, 30011)),
         ("integer", (1021, 50257)),
         ("distillation", (509, 50257)),
+        ("integer", (1000003, 21)),
+        ("distillation", (300007, 32)),
         ("linear", (150001, 100)),
         ("linear", (150001, 320)),
     ],

@@ -1,4 +1,4 @@
-"""The kernels on awkward shapes: run in the interpreter or on a GPU, and lowered for CUDA."""
+"""Awkward shapes: under XLA, in the kernels' interpreter or on a GPU, and lowered for CUDA."""
 
 import dataclasses
 from functools import partial
@@ -63,6 +63,15 @@ CASES = [
     Case("softmax", (3, 2049), F32, {"reduction": "none", "class_weights": (2049,)}),
     Case("softmax_smooth", (3, 1031), BF16, label_dtype=bool),
     Case("distillation", (3, 4111), BF16),
+    Case("integer", (128, 1)),
+    Case("integer", (515, 10), BF16, {"where": (515,), "weights": (515,)}),
+    Case("integer_smooth_z", (3, 50, 21), F32, {"class_weights": (21,), "where": (3, 1)}),
+    Case("softmax", (512, 32), F32, {"reduction": "none"}),
+    Case("softmax_smooth", (131, 16), BF16, label_dtype=bool),
+    Case("distillation", (259, 64), BF16, {"reduction": "none", "weights": (259,)}),
+    Case("distillation", (130, 7), jnp.float16),
+    Case("integer", (100003, 150), BF16, {"where": (100003,)}, gpu_only=True),
+    Case("distillation", (100003, 3), F32, gpu_only=True),
     Case("integer", (67, 21843), BF16, {"reduction": "none"}, gpu_only=True),
     Case("integer_smooth_z", (67, 50257), BF16, {"where": (67,)}, gpu_only=True),
     Case("integer", (9, 128256), F32, {"weights": (9,)}, gpu_only=True),
@@ -73,14 +82,14 @@ CASES = [
     Case("sigmoid", (131, 30011), BF16, {"axis": -1, "pos_weight": (30011,)}, gpu_only=True),
 ]
 
-on_kernels = pytest.mark.parametrize(
-    "path", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+on_every_path = pytest.mark.parametrize(
+    "path", ["xla", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
 
 
-@on_kernels
+@on_every_path
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_awkward_shapes(case, path):
+def test_awkward_shapes(case, path, implementation):
     if case.gpu_only and path != "gpu":
         pytest.skip("beyond the interpreter")
     x, y, options = case.draw()
@@ -90,7 +99,7 @@ def test_awkward_shapes(case, path):
     expected = reference.reduced(
         *terms, **{k: v for k, v in options.items() if k not in of_formula}
     )
-    assert_matches(loss.on("mosaic_gpu"), x, y, expected, **options)
+    assert_matches(loss.on(implementation), x, y, expected, **options)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -112,11 +121,12 @@ def test_positives_with_padding_repeats_and_both_ends(slots, implementation):
 
 
 @pytest.mark.parametrize("name", ["softmax_smooth", "integer_smooth_z", "distillation"])
-def test_masked_classes_are_as_if_sliced_away(name, implementation):
+@pytest.mark.parametrize(("rows", "classes"), [(3, 290), (130, 5)])
+def test_masked_classes_are_as_if_sliced_away(name, rows, classes, implementation):
     loss = BY_NAME[name]
-    x, y = loss.draw((3, 290))
-    value, gradient = loss.expected(x, y, "mean", where=np.array([True, True, False]))
-    keep = (np.arange(301) < 290) & (np.arange(3) < 2)[:, None]
+    x, y = loss.draw((rows, classes))
+    value, gradient = loss.expected(x, y, "mean", where=np.arange(rows) != 2)
+    keep = (np.arange(classes + 11) < classes) & (np.arange(rows) != 2)[:, None]
 
     def pad(array, value):
         return np.pad(array, [(0, 0), (0, 11)], constant_values=value) if array.ndim == 2 else array
@@ -126,6 +136,27 @@ def test_masked_classes_are_as_if_sliced_away(name, implementation):
     )
     assert_close(found[0], value)
     assert_close(found[1], pad(gradient(1), 0))
+
+
+@on_every_path
+@pytest.mark.parametrize("name", ["softmax", "integer"])
+def test_each_of_many_short_rows_keeps_its_own_extremes(name, path, implementation):
+    inf, nan, tail = np.inf, np.nan, np.exp(-40.0)
+    examples = [  # logits, label, kept, loss, gradient
+        ([40, 0, -inf], 0, True, tail, [-tail, tail, 0]),
+        ([inf, 1, 2], 0, True, 0, [0, 0, 0]),
+        ([inf, 1, 2], 1, True, inf, [1, -1, 0]),
+        ([nan, 1, 2], 1, True, nan, [nan] * 3),
+        ([nan, inf, 2], -1, False, 0, [0, 0, 0]),
+        ([0, 1, 2], -1, True, nan, [nan] * 3),
+    ]
+    x, y, keep, values, gradients = map(np.array, zip(*examples * 23, strict=True))
+    if name == "softmax":
+        y = np.where(y[:, None] < 0, -1, np.eye(3)[y]).astype(np.float32)
+    loss = BY_NAME[name].on(implementation)
+    value, gradient = value_and_gradient(loss, x.astype(np.float32), y, where=keep)
+    np.testing.assert_allclose(value, values, rtol=1e-5)
+    np.testing.assert_allclose(gradient, gradients, rtol=1e-5)
 
 
 @pytest.mark.parametrize("axis", [0, (0, 2), (2, 1)])
@@ -142,8 +173,9 @@ def test_any_class_axis(axis, implementation):
     assert_close(gradient, np.moveaxis(slopes.reshape(moved.shape), range(-np.size(axis), 0), axis))
 
 
-def test_distillation_reaches_teacher_and_temperature(implementation):
-    x, target = BY_NAME["distillation"].draw((2, 300))
+@pytest.mark.parametrize("shape", [(2, 300), (150, 4)], ids=str)
+def test_distillation_reaches_teacher_and_temperature(shape, implementation):
+    x, target = BY_NAME["distillation"].draw(shape)
 
     def expected(target, temperature):
         return reference.softmax_kl(wide(x), target, temperature)[0].sum()
@@ -153,8 +185,8 @@ def test_distillation_reaches_teacher_and_temperature(implementation):
         return jaxloss.softmax_kl_divergence(x, target, reduction="sum", **options)
 
     target_slope, temperature_slope = jax.jit(jax.grad(total, (0, 1)))(target, 2.0)
-    steps = 1e-5 * np.eye(600).reshape(600, 2, 300)
+    steps = 1e-5 * np.eye(600).reshape(600, *shape)
     differences = [expected(target + step, 2) - expected(target - step, 2) for step in steps]
-    assert_close(target_slope, np.reshape(differences, (2, 300)) / 2e-5)
+    assert_close(target_slope, np.reshape(differences, shape) / 2e-5)
     difference = expected(wide(target), 2 + 1e-5) - expected(wide(target), 2 - 1e-5)
     assert_close(temperature_slope, difference / 2e-5)

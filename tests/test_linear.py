@@ -111,6 +111,20 @@ def test_memory_does_not_grow_with_the_classes():
     assert temporary_bytes(2**19) < 1.5 * temporary_bytes(2**17)
 
 
+def test_memory_does_not_grow_with_a_vmap():
+    layer, _ = draw(64, 8, 2**16, np.float32)
+
+    def temporary_bytes(batch):
+        def loss(features, indices):
+            return total(layer | {"features": features}, indices)
+
+        arrays = np.zeros((batch, 64, 8), np.float32), np.zeros((batch, 64, 4), np.int32)
+        step = jax.jit(jax.vmap(jax.value_and_grad(loss))).lower(*arrays)
+        return step.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(32) < 1.5 * temporary_bytes(2)
+
+
 def test_siglip(implementation):
     layer, _ = draw(70, 16, 70, jnp.bfloat16)
     images, texts = layer["features"], layer["kernel"].T

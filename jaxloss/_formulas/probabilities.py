@@ -15,8 +15,8 @@ from jaxloss._formulas.domains import (
     within,
 )
 from jaxloss._formulas.guards import floored, moving_only_where, quotient
-from jaxloss._formulas.numerics import poison
-from jaxloss._formulas.row import Row, Slopes, Tile, unmasked
+from jaxloss._formulas.numerics import log1p_unit, poison
+from jaxloss._formulas.row import Slopes, Tile, WholeRow, unmasked
 
 PADDLE_LOG_FLOOR = -100.0
 PADDLE_VARIANCE_FLOOR = 1e-12
@@ -26,8 +26,12 @@ CAFFE2_PROBABILITY_FLOOR = 1e-20
 def binary(predictions: Array, labels: Array) -> tuple[Array, Array]:
     p = within(is_probability, predictions)
     y = binary_labels(labels, p)
-    log_p = floored(jnp.log(moving_only_where(p != 0, p)), PADDLE_LOG_FLOOR)
-    log_q = floored(jnp.log1p(-moving_only_where(p != 1, p)), PADDLE_LOG_FLOOR)
+    # One logarithm and a series give both logs. The rarer outcome's probability is exact.
+    likely = p > 0.5
+    rare = jnp.where(likely, 1 - p, p)
+    log_rare = floored(jnp.log(moving_only_where(rare != 0, rare)), PADDLE_LOG_FLOOR)
+    log_common = -log1p_unit(rare * (1 / (1 - rare)))
+    log_p, log_q = jnp.where(likely, log_common, log_rare), jnp.where(likely, log_rare, log_common)
     slope = quotient(p - y, floored(p * (1 - p), PADDLE_VARIANCE_FLOOR))
     return (y - 1) * log_q - y * log_p, slope
 
@@ -38,7 +42,7 @@ def categorical(predictions: Array, labels: Array) -> tuple[Array, Array]:
     return y * surprise, y * slope
 
 
-def label(row: Row, indices: Array) -> tuple[Array, Slopes]:
+def label(row: WholeRow, indices: Array) -> tuple[Array, Slopes]:
     picked = row.at(indices)
     surprise, slope = _surprise(unmasked(picked, picked["predictions"], 1.0))
     validity = poison(is_class_index(indices, row.size), surprise)
@@ -47,7 +51,7 @@ def label(row: Row, indices: Array) -> tuple[Array, Slopes]:
         at_label = cotangent * slope
 
         def predictions(tile: Tile) -> Array:
-            return unmasked(tile, jnp.where(tile["column"] == indices, at_label, 0.0) * validity)
+            return unmasked(tile, row.one_hot(indices, at_label * validity, 0.0 * validity))
 
         return {"predictions": predictions}
 

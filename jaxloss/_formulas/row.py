@@ -9,6 +9,7 @@ from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 # The operands that have a class axis. A tile holds these, and "column": the class index.
 PER_CLASS = frozenset({"predictions", "labels", "targets", "class_weights", "class_mask"})
@@ -23,7 +24,7 @@ class Row(Protocol):
     size: int
 
     def max(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
-        """Maxima over the classes. They carry no gradient."""
+        """Maxima over the classes, no lower than `lowest`. They carry no gradient."""
 
     def sum(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
         """Sums over the classes."""
@@ -31,8 +32,20 @@ class Row(Protocol):
     def at(self, index: Array) -> Tile:
         """The operands at one class. An index out of range reads the nearest class."""
 
-    def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
-        """A tile of `values` with one class set to `by`. With no `by`, finite ones to 0."""
+    def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
+        """`of` at one class, in a row that is being summed anyway. Arbitrary out of range."""
+
+
+class WholeRow(Row, Protocol):
+    """A row that is one tile, for formulas with no kernel."""
+
+    def one_hot(self, index: Array, value: Array, elsewhere: Array) -> Array:
+        """A tile with `value` at one class."""
+
+
+def lowest(dtype: DTypeLike) -> float:
+    """Where a maximum starts. It is finite, so that a row of -inf meets no inf - inf."""
+    return float(jnp.finfo(dtype).min)
 
 
 def unmasked(tile: Tile, value: Array, otherwise: float = 0.0) -> Array:

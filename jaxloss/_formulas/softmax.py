@@ -21,22 +21,10 @@ def _centre(row: Row, *names: str) -> tuple[dict[str, Array], Callable[..., Arra
         return unmasked(tile, tile[name], -jnp.inf)
 
     peaks = row.max(lambda tile: {name: logits(tile, name) for name in names})
-    largest = float(jnp.finfo(peaks[names[0]].dtype).max)
-
-    def centring(peak: Array) -> Callable[[Array], Array]:
-        """Never computes inf - inf, and needs no select, which would slow a CPU's sums."""
-        finite = jnp.minimum(jnp.maximum(peak, -largest), largest)
-        # Under a peak of +inf, a second step down sends the finite logits to -inf.
-        further, ceiling = (
-            jnp.where(peak == jnp.inf, finite, 0.0),
-            1.0 - (peak == jnp.inf).astype(peak.dtype),
-        )
-        return lambda x: jnp.minimum((x - finite) - further, ceiling)
-
-    centre = {name: centring(peak) for name, peak in peaks.items()}
 
     def centred(tile: Tile, name: str = "predictions") -> Array:
-        return centre[name](logits(tile, name))
+        x = logits(tile, name)
+        return jnp.where(x == jnp.inf, 0.0, x - peaks[name])
 
     return peaks, centred
 
@@ -90,16 +78,14 @@ def dense_labels(row: Row, smoothing: Array | None = None) -> tuple[Array, Slope
 def integer_labels(
     row: Row, indices: Array, smoothing: Array | None = None, z_loss: Array | None = None
 ) -> tuple[Array, Slopes]:
-    picked = row.at(indices)
     peaks, centred = _centre(row, "predictions")
-    peak = peaks["predictions"]
     share = None if smoothing is None else _share_of_each_class(row, smoothing)
 
     def spread(tile: Tile) -> Array:
         return _class_weighted(tile, jnp.ones_like(tile["predictions"]))
 
     def others(tile: Tile) -> Array:
-        return row.replace(tile, jnp.exp(centred(tile)), indices)
+        return jnp.where(tile["column"] == indices, 0.0, jnp.exp(centred(tile)))
 
     def summands(tile: Tile) -> dict[str, Array]:
         x = centred(tile)
@@ -111,18 +97,21 @@ def integer_labels(
         return sums
 
     sums = row.sum(summands)
-    own = jnp.exp(centred(picked))
+    own_logit = row.value_at(indices, centred)
+    own = jnp.exp(own_logit)
     excess = at_least(sums["rest"] + (own - 1.0), 0.0)
     log_total = log1p(excess)
 
-    hard = spread(picked) if smoothing is None else spread(picked) * (1.0 - smoothing)
-    value = times(hard, log_total - centred(picked))
-    pull = jnp.zeros_like(peak)  # What multiplies the softmax in the slope, besides `hard`.
+    hard = row.value_at(indices, spread) if row.names - {"predictions"} else jnp.ones_like(own)
+    if smoothing is not None:
+        hard *= 1.0 - smoothing
+    value = times(hard, log_total - own_logit)
+    pull = jnp.zeros_like(own)  # What multiplies the softmax in the slope, besides `hard`.
     if smoothing is not None and share is not None:
         pull = share * sums["mass"] if "mass" in sums else smoothing
         value += times(share, sums["gap"]) + pull * log_total
     if z_loss is not None:
-        log_normalizer = peak + log_total
+        log_normalizer = peaks["predictions"] + log_total
         value += times(z_loss, log_normalizer * log_normalizer)
         pull += 2.0 * times(z_loss, log_normalizer)
     validity = poison(is_class_index(indices, row.size), value)
@@ -136,8 +125,8 @@ def integer_labels(
         at_label = factor * (pull * own - hard * missing)
 
         def predictions(tile: Tile) -> Array:
-            slope = elsewhere * others(tile)
-            slope = row.replace(tile, slope, indices, at_label)
+            slope = elsewhere * jnp.exp(centred(tile))
+            slope = jnp.where(tile["column"] == indices, at_label, slope)
             if share is not None:
                 slope -= cotangent * share * spread(tile)
             return unmasked(tile, slope)

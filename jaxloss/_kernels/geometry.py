@@ -9,7 +9,7 @@ and overlaps its neighbour. Sums mask the repeats, and stores write them twice.
 import dataclasses
 import math
 
-from jaxloss._job import Job, Operands
+from jaxloss._job import Job, Operands, slope_dtype
 
 LANES = 128  # Threads in a block.
 LINE = 64  # Interiors start and end on a multiple of this many elements: a cache line.
@@ -23,6 +23,8 @@ _LARGE_SLICE_BYTES = 72 * 1024
 _MAX_SLICE_BYTES = 96 * 1024
 _PORTABLE_CLUSTER = 8
 _MAX_CLUSTER = 16
+_MAX_SHORT_ROW = 160
+_MAX_SHORT_BYTES = 80 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +111,25 @@ def row_cut(operands: Operands, axis: int) -> Cut | None:
     predictions = operands["predictions"]
     staged_bytes = sum(operands[name].itemsize for name in staged(operands))
     return resident_cut(max(predictions.shape[axis], MIN_WIDTH), predictions.itemsize, staged_bytes)
+
+
+def short_rows_a_block(operands: Operands) -> int | None:
+    """How many rows a block takes, if they are short and many enough for a thread each."""
+    predictions = operands["predictions"]
+    classes, dtypes = predictions.shape[-1], [operands[name].dtype for name in staged(operands)]
+    # A slope needs a place of its own if it is wider than its operand.
+    held = dtypes + [slope_dtype(dtype) for dtype in dtypes if slope_dtype(dtype) != dtype]
+    block_bytes = LANES * classes * sum(dtype.itemsize for dtype in held)
+    import os
+
+    if (
+        classes > int(os.environ.get("MS", _MAX_SHORT_ROW))
+        or block_bytes > _MAX_SHORT_BYTES
+        or predictions.size < LANES * classes
+    ):
+        return None
+    # Several rows to a thread share the arithmetic of their addresses.
+    return LANES * next((rows for rows in (4, 2) if rows * block_bytes <= _SLICE_BYTES), 1)
 
 
 def column_axes(job: Job, operands: Operands) -> int:

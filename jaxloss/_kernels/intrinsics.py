@@ -78,6 +78,44 @@ def load_bytes(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layo
     return load(ref, *map(jnp.int32, position))
 
 
+def gather(ref: Any, places: Array, layout: Any) -> Array:
+    """`ref[places]`, for a flat array and a layout of single elements. Bools come as int8."""
+    dtype = jnp.dtype(jnp.int8 if ref.dtype == jnp.bool_ else ref.dtype)
+    if interpreted:
+        return ref[...][places].astype(dtype)
+    result = plgpu.ShapeDtypeStruct(places.shape, dtype, layout=layout)
+    is_signed = jnp.issubdtype(dtype, jnp.signedinteger) if dtype.kind in "iu" else None
+
+    @plgpu.inline_mgpu(arg_types=(_INPUT, layout), return_type=result)
+    def load(_: Any, array: Any, places: Any) -> Any:
+        array = _as_stored(array)
+        single = ir.VectorType.get((1,), array.type.element_type)
+
+        def load_one(place: Any) -> Any:
+            return vector.broadcast(single, memref.load(array, [_index(place)]))
+
+        registers = np.vectorize(load_one, otypes=[object])(places.registers)
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=places.layout, _is_signed=is_signed
+        )
+
+    return load(ref, places)
+
+
+def scatter(ref: Any, places: Array, values: Array, layout: Any) -> None:
+    """`ref[places] = values`, likewise. It waits for no other thread."""
+    if interpreted:
+        ref[...] = ref[...].at[places].set(values)
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def store(_: Any, array: Any, places: Any, values: Any) -> None:
+        for place, value in zip(places.registers.flat, values.registers.flat, strict=True):
+            memref.store(vector.extract(value, [], [0]), array, [_index(place)])
+
+    store(ref, places, values)
+
+
 def accumulate(accumulator: Any, registers: Array, ref: Any) -> None:
     """Starts `accumulator += registers @ ref` on the tensor cores."""
 
@@ -119,9 +157,18 @@ def run_ptx(code: str, operands: Any = (), constraints: str = "") -> None:
 
 
 def _window(array: Any, position: tuple[Any, ...], size: int) -> Any:
-    """`size` elements of a memref, with bools as the bytes that they are."""
-    if mgpu.bitwidth(array.type.element_type) == 1:
-        as_bytes = ir.MemRefType.get(array.type.shape, ir.IntegerType.get_signless(8))
-        array = utils.ptr_as_memref(utils.memref_ptr(array), as_bytes)
+    """`size` elements of a memref."""
     *row, start = (arith.index_cast(ir.IndexType.get(), p.registers.item()) for p in position)
-    return mgpu.memref_slice(array, (*row, mgpu.ds(start, size)))
+    return mgpu.memref_slice(_as_stored(array), (*row, mgpu.ds(start, size)))
+
+
+def _as_stored(array: Any) -> Any:
+    """A memref, with bools as the bytes that they are."""
+    if mgpu.bitwidth(array.type.element_type) > 1:
+        return array
+    as_bytes = ir.MemRefType.get(array.type.shape, ir.IntegerType.get_signless(8))
+    return utils.ptr_as_memref(utils.memref_ptr(array), as_bytes)
+
+
+def _index(register: Any) -> Any:
+    return arith.index_cast(ir.IndexType.get(), vector.extract(register, [], [0]))

@@ -14,9 +14,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._formulas.row import PER_CLASS, Tile
+from jaxloss._formulas.row import PER_CLASS, Tile, lowest
 from jaxloss._job import Job, Operands, formula_operands, scaled, slope_dtype, weigh
-from jaxloss._kernels import geometry
+from jaxloss._kernels import geometry, short_rows
 from jaxloss._kernels.cluster import Mailbox
 from jaxloss._kernels.launch import Refs, launch
 from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
@@ -25,12 +25,13 @@ from jaxloss._kernels.tiles import RowTiles, Span, Table, cotangent
 def evaluate(job: Job, operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operands]:
     axis = job.class_axis
     assert axis is not None
-    classes = operands["predictions"].shape[axis]
     moved = {name: jnp.moveaxis(value, axis, -1) for name, value in operands.items()}
-    terms, slopes = _launch(job, _padded(moved), wanted, classes)
+    if size := geometry.short_rows_a_block(moved):
+        terms, slopes = short_rows.terms_and_slopes(job, moved, wanted, size)
+    else:
+        terms, slopes = _launch(job, _padded(moved), wanted, moved["predictions"].shape[-1])
     sums = jnp.moveaxis(terms, -1, axis).sum(job.sum_axes, keepdims=True)
-    slopes = {name: jnp.moveaxis(slope[..., :classes], -1, axis) for name, slope in slopes.items()}
-    return scaled(sums, operands), slopes
+    return scaled(sums, operands), {k: jnp.moveaxis(v, -1, axis) for k, v in slopes.items()}
 
 
 def _padded(operands: Operands) -> Operands:
@@ -83,7 +84,7 @@ def _launch(
         rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks
     )
     terms = found.pop("terms").reshape(*shape[:-1], 1)
-    return terms, {name: slope.reshape(shape) for name, slope in found.items()}
+    return terms, {name: slope.reshape(shape)[..., :classes] for name, slope in found.items()}
 
 
 class _ResidentRow:
@@ -105,7 +106,7 @@ class _ResidentRow:
         self._mailbox = Mailbox(scratch, tiles.block) if tiles.cut.blocks > 1 else None
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
-        return self._reduce(lambda span, tile: of(tile), jnp.maximum, jnp.max, -jnp.inf)
+        return self._reduce(lambda _, tile: of(tile), jnp.maximum, jnp.max, lowest(jnp.float32))
 
     def sum(self, of: Callable[[Tile], Operands]) -> Operands:
         return self._reduce(
@@ -116,8 +117,8 @@ class _ResidentRow:
         column = jnp.minimum(jnp.maximum(index, 0), self.size - 1)
         return {name: self._tiles.element(name, column) for name in sorted(self.names)}
 
-    def replace(self, tile: Tile, values: Array, index: Array, by: Array | None = None) -> Array:
-        return jnp.where(tile["column"] == index, 0.0 if by is None else by, values)
+    def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
+        return of(self.at(index))
 
     def write(self, outputs: dict[str, tuple[Any, Callable[[Tile], Array]]]) -> None:
         def write_tile(span: Span, tile: Tile) -> None:

@@ -1,8 +1,8 @@
 """Walks the classes in chunks, computing the loss and every gradient as it goes.
 
 The operands are `features [B, D]`, `kernel [D, C]`, `positives [B, K]`, `weights [B]`
-or `[1]`, and optionally `bias [C]`, `pos_weight [C]` and a scalar `scale`. The loss is the weighted
-sum over examples and classes.
+or `[1]`, and optionally `bias [C]`, `pos_weight [C]`, a scalar `scale`, and `poison [B, 1]`, which
+is NaN for an invalid example and else 1. The loss is the weighted sum over examples and classes.
 """
 
 import dataclasses
@@ -69,11 +69,11 @@ def _walk(
     """
     width = operands["kernel"].shape[1] // groups
     count, size = _cut(width, max_classes // groups)
-    per_class = {
-        name: value.reshape(*value.shape[:-1], groups, width)
-        for name, value in operands.items()
-        if name in PER_CLASS
-    }
+
+    def grouped(name: str) -> Array:
+        """Called inside the loop: a CPU copies an array that is reshaped before it."""
+        return operands[name].reshape(*operands[name].shape[:-1], groups, width)
+
     # The slope of `scale` follows from that of `features`.
     asked = wanted - {"scale"} | ({"features"} if "scale" in wanted else set())
 
@@ -84,7 +84,8 @@ def _walk(
         start = jnp.minimum(first, width - size)
         window = start + jnp.arange(size, dtype=jnp.int32)[None]
         columns = jnp.arange(groups, dtype=jnp.int32)[:, None] * width + window
-        parts = {k: lax.dynamic_slice_in_dim(v, start, size, -1) for k, v in per_class.items()}
+        names = (name for name in PER_CLASS if name in operands)
+        parts = {name: lax.dynamic_slice_in_dim(grouped(name), start, size, -1) for name in names}
         if count * size != width:
             bias = parts.get("bias", jnp.zeros(columns.shape, dtype))
             parts["bias"] = jnp.where(window >= first, bias, -jnp.inf)
@@ -103,7 +104,7 @@ def _walk(
     def blank(name: str) -> Array:
         if name not in PER_CLASS:
             return jnp.zeros_like(operands[name], dtype)
-        like = per_class[name]
+        like = grouped(name)
         # An empty array saves a pass, but its type has no mesh for `vmap` to place it on.
         if _mesh.mesh_of([like]).explicit_axes:
             return jnp.zeros_like(like, slope_dtype(like.dtype))

@@ -18,6 +18,7 @@ from jaxloss._linear.chunks import PER_CLASS
 # Below this many logits, XLA's three matmuls take less than the kernel's extra launches.
 _MIN_LOGITS = 2**24
 _MIN_SIDE = 64  # The kernel pads examples and classes to 128.
+_BY_EXAMPLE = ("features", "positives", "poison")
 
 
 def run(
@@ -34,8 +35,7 @@ def run(
     classes = _mesh.layout_of(operands["kernel"])[1]
     example_axes = tuple(name for names in examples for name in names)
     layouts = {
-        "features": (*examples, ()),
-        "positives": (*examples, ()),
+        **dict.fromkeys(_BY_EXAMPLE, (*examples, ())),
         "weights": examples if operands["weights"].ndim else (),
         "kernel": ((), classes),
         "bias": (classes,),
@@ -56,11 +56,11 @@ def _run_local(
     operands: Operands,
 ) -> Array:
     examples = math.prod(operands["features"].shape[:-1])
-    operands = operands | {
-        "features": operands["features"].reshape(examples, operands["features"].shape[-1]),
-        "positives": operands["positives"].reshape(examples, operands["positives"].shape[-1]),
-        "weights": operands["weights"].reshape(examples if operands["weights"].ndim else 1),
+    operands = {
+        name: value.reshape(examples, value.shape[-1]) if name in _BY_EXAMPLE else value
+        for name, value in operands.items()
     }
+    operands["weights"] = operands["weights"].reshape(examples if operands["weights"].ndim else 1)
     class_shards = tuple(name for name in ring_axes if name not in class_shards) + class_shards
     first_class = _mesh.first_column(class_shards, operands["kernel"].shape[1])
     operands["first_class"] = jnp.asarray(first_class, jnp.int32)
@@ -102,6 +102,7 @@ def _routes(dtype: np.dtype, precision: Any) -> _dispatch.Routes:
 
     return _dispatch.Routes(
         xla=partial(xla.evaluate, dtype, precision),
+        xla_on_whole_batch=partial(xla.evaluate, dtype, precision),
         kernel=kernel,
         kernel_slopes=frozenset({"features", "kernel", "bias", "scale"}),
         obstacle=obstacle,

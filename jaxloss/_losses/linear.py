@@ -143,7 +143,7 @@ def _linear_sigmoid_cross_entropy(
     )
     operands, dtype, found = _layer(features, kernel, weights, **layer)
     weights = weights.astype(dtype)
-    operands["features"] = features = features * validity.astype(features.dtype)
+    operands["poison"] = validity.astype(dtype)
     if keep is not None:
         operands["features"] = jnp.where(keep[..., None], features, 0)
         indices, weights = jnp.where(keep[..., None], indices, -1), jnp.where(keep, weights, 0)
@@ -153,7 +153,7 @@ def _linear_sigmoid_cross_entropy(
         normalizer,
         batch=examples[0] if examples else 1,
         terms=examples,
-        axes=tuple(range(len(examples))),
+        axes=tuple(range(-len(examples), 0)),
         keep=keep,
         dtype=dtype,
     )

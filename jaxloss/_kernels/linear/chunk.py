@@ -23,9 +23,11 @@ def evaluate(operands: Operands, wanted: frozenset[str]) -> tuple[Array, Operand
     # Sorting brings repeats together, and narrows the range of slots that a tile must visit.
     positives = jnp.sort(operands["positives"], axis=1)
     repeated = positives == jnp.pad(positives[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    # Poison goes into the features, because one weight for all examples is the faster.
+    features = operands["features"] * jnp.asarray(operands.get("poison", 1), jnp.bfloat16)
     return chunks.evaluate(
         _evaluate_chunk,
-        operands | {"positives": jnp.where(repeated, -1, positives)},
+        operands | {"features": features, "positives": jnp.where(repeated, -1, positives)},
         wanted,
         dtype=np.dtype(np.float32),
         max_classes=budget // bytes_a_class,

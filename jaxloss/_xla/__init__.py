@@ -1,0 +1,1 @@
+"""Runs a job as plain `jax.numpy`, which XLA fuses on any device."""

@@ -1,0 +1,51 @@
+"""Identities that steer how XLA fuses. None changes a result; each was measured."""
+
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._mesh import devices_unseen
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def on_one_cpu(arrays: Collection[Array]) -> bool:
+    """Whether the arrays can be cut or scattered into, with no data moving between devices."""
+    has_elements = all(isinstance(array.size, int) and array.size for array in arrays)
+    return on_cpu() and has_elements and devices_unseen(arrays) == 1
+
+
+@jax.custom_jvp
+def disguised(array: Array) -> Array:
+    """`array`, in a form that XLA does not recognise.
+
+    XLA writes an expensive result to memory if both value and gradient use it. Given a
+    disguised input for one of them it computes that twice instead, and on a GPU it
+    fuses the two, whereupon LLVM merges the repeats.
+    """
+    bits = lax.bitcast_convert_type(array, f"int{8 * array.itemsize}")
+    return lax.bitcast_convert_type(bits | bits, array.dtype)
+
+
+@jax.custom_jvp
+def fenced(terms: Array) -> Array:
+    """Keeps the arithmetic that made `terms` in one loop on a CPU.
+
+    The library that takes a sum there also takes the arithmetic before it, up to a select,
+    and each input of that arithmetic is written to memory.
+    """
+    return jnp.where(terms == terms, terms, jnp.nan)
+
+
+@jax.custom_jvp
+def unmerged(partial_sums: Array) -> Array:
+    """Keeps XLA from joining two sums."""
+    return lax.optimization_barrier(partial_sums)
+
+
+for _identity in (disguised, fenced, unmerged):
+    _identity.defjvps(lambda tangent, *_: tangent)

@@ -1,0 +1,94 @@
+"""Every example at once, as a `Row`, in the form that XLA compiles best."""
+
+import enum
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._formulas.row import PER_CLASS, Tile, lowest
+from jaxloss._job import Job, Operands
+from jaxloss._mesh import first_column, mesh_of
+from jaxloss._xla import fusion, sums
+
+# Up to these sizes, launches cost more than the work that one launch wastes.
+_SMALL, _SMALL_IF_WIDE = 2**18, 2**22
+_WIDE, _WIDEST = 512, 2**14
+
+
+class Plan(enum.Enum):
+    # Each maximum, sum and gradient is a pass that computes its exponentials anew.
+    PASSES = enum.auto()
+    # One launch for the value and one for the gradient. XLA does this on a GPU if it finds
+    # `x - max(x)` with no other use of that maximum. Its tiles waste work on large inputs.
+    ONE_LAUNCH = enum.auto()
+    # The gradient reads the exponentials that were summed: on a CPU memory is the cheaper.
+    REUSE = enum.auto()
+
+
+def plan_for(job: Job, operands: Operands, has_gradient: bool, sees_batch: bool) -> Plan:
+    if fusion.on_cpu():
+        return Plan.REUSE if has_gradient else Plan.PASSES
+    uses_maximum_twice = "z_loss" in operands
+    if not sees_batch or job.class_axis != -1 or job.class_shards or uses_maximum_twice:
+        return Plan.PASSES
+    size, width = operands["predictions"].size, operands["predictions"].shape[-1]
+    is_small = size <= (_SMALL_IF_WIDE if width >= _WIDE else _SMALL)
+    return Plan.ONE_LAUNCH if is_small and width <= _WIDEST else Plan.PASSES
+
+
+class WholeRows:
+    def __init__(self, operands: Operands, axis: int, shards: tuple[str, ...], plan: Plan):
+        self._axis, self._shards, self._plan = axis, shards, plan
+        self._shape, self._dtype = operands["predictions"].shape, operands["predictions"].dtype
+        self._arrays = {name: value for name, value in operands.items() if name in PER_CLASS}
+        self.names = frozenset(self._arrays)
+        self.size = self._shape[axis] * (lax.axis_size(shards) if shards else 1)
+        self._first = first_column(shards, self._shape[axis])
+        columns = jnp.arange(self._shape[axis], dtype=jnp.int32)
+        columns = jnp.expand_dims(columns, [a for a in range(-len(self._shape), 0) if a != axis])
+        self.tile = self._arrays | {"column": columns + self._first}
+
+    def max(self, of: Callable[[Tile], Operands]) -> Operands:
+        local = partial(jnp.max, axis=self._axis, keepdims=True, initial=lowest(self._dtype))
+        peaks = jax.tree.map(local, lax.stop_gradient(of(self.tile)))
+        if self._plan != Plan.ONE_LAUNCH:  # The fence hides that pattern from XLA.
+            peaks = jax.tree.map(fusion.fenced, peaks)
+        return lax.pmax(peaks, self._shards) if self._shards else peaks
+
+    def sum(self, of: Callable[[Tile], Operands]) -> Operands:
+        if self._plan == Plan.REUSE:
+            found = {name: sums.of_stored(self._axis, v) for name, v in of(self.tile).items()}
+        else:
+            found = sums.along(self._axis, of, self.tile)
+        return lax.psum(found, self._shards) if self._shards else found
+
+    def at(self, index: Array) -> Tile:
+        width = self._shape[self._axis]
+        local = jnp.clip(index, 0, self.size - 1) - self._first
+
+        def pick(array: Array) -> Array:
+            found = jnp.take_along_axis(array, local, self._axis, mode="clip")
+            if not self._shards:
+                return found
+            here = (local >= 0) & (local < width)
+            own = jnp.where(here, found, jnp.zeros_like(found))
+            return lax.psum(own, self._shards).astype(array.dtype)
+
+        return jax.tree.map(pick, self._arrays)
+
+    def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
+        if self._plan != Plan.ONE_LAUNCH:
+            return of(self.at(index))
+        # A gather would split the launch, and use the maximum a second time.
+        at_index = jnp.where(self.tile["column"] == index, of(self.tile), 0.0)
+        return at_index.sum(self._axis, keepdims=True)
+
+    def one_hot(self, index: Array, value: Array, elsewhere: Array) -> Array:
+        if not fusion.on_one_cpu(self._arrays.values()) or not mesh_of([value]).empty:
+            return jnp.where(self.tile["column"] == index, value, elsewhere)
+        # Filling memory takes a CPU half as long as comparing each column.
+        filled = jnp.broadcast_to(elsewhere, self._shape)
+        return jnp.put_along_axis(filled, index, value, self._axis, inplace=False, mode="drop")
