@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import fcntl
+import gc
 import itertools
 import json
 import multiprocessing
@@ -144,6 +145,9 @@ def measure(group: tuple[str, str, tuple[int, int], str]) -> list[dict[str, Any]
     large = jax.default_backend() == "gpu" and shape[0] * shape[1] >= 2**24 and not padded
     cases = []
     with holding(fcntl.LOCK_SH):
+        # Collecting the caches of earlier cases takes seconds, which a first call would be charged.
+        gc.collect()
+        gc.freeze()
         every_array = inputs.draw(specs_of(loss, shape, dtype, loss != "siglip"))
         for weighted in (False,) if loss == "siglip" or shape_name == "tenth" else (False, True):
             arrays = every_array[: len(specs_of(loss, shape, dtype, weighted))]

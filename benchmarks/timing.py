@@ -24,8 +24,9 @@ def microseconds(
     """The typical round of each call. Taking turns spreads any drift over all of them."""
     repeats = {}
     for name, call in calls.items():
-        seconds_for(call, wait)
-        repeats[name] = max(1, min(300, round(round_seconds / seconds_for(call, wait))))
+        # A round's last wait is shared among its calls, so a slow probe would bias the time.
+        probe = min(seconds_for(call, wait) for _ in range(3))
+        repeats[name] = max(1, min(300, round(round_seconds / probe)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

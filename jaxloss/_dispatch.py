@@ -25,8 +25,8 @@ class Routes:
     kernel_slopes: frozenset[str]
     # Why the kernel cannot take these operands, if it cannot.
     obstacle: Callable[[Operands], str | None]
-    # Whether the kernel was measured to beat XLA on operands like these.
-    kernel_wins: Callable[[Operands], bool]
+    # Whether the kernel was measured to beat XLA on operands like these, for these slopes.
+    kernel_wins: Callable[[Operands, frozenset[str]], bool]
     # Whether it still does if a cotangent other than 1 costs its gradient another pass.
     wins_rescaled: Callable[[Operands], bool]
     # Whether both routes take extra leading axes, so that `vmap` stays one launch.
@@ -94,7 +94,9 @@ def _guarded(routes: Routes, forced: bool, wanted: frozenset[str]) -> Callable:
 
     def faster(operands: Operands, unscaled: Array | None) -> tuple[Array, Operands]:
         # Asked again, because `vmap` may since have grown the input past a limit.
-        if not _fits(routes, operands, forced) or not (forced or routes.kernel_wins(operands)):
+        if not _fits(routes, operands, forced) or not (
+            forced or routes.kernel_wins(operands, wanted)
+        ):
             return xla(operands, routes.xla_on_whole_batch)
         if forced:
             return kernel(operands)

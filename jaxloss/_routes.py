@@ -55,7 +55,7 @@ def _obstacle(job: Job, operands: Operands) -> str | None:
     return None
 
 
-def _kernel_wins(job: Job, operands: Operands) -> bool:
+def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
     predictions, width = operands["predictions"], _row_width(job, operands)
     if predictions.dtype == jnp.float16 or job.class_axis not in (None, -1):
         return False
@@ -65,10 +65,12 @@ def _kernel_wins(job: Job, operands: Operands) -> bool:
         return False
     if job.class_axis is not None:
         return width >= _MIN_CLASSES
-    # XLA is the faster with float32 under a full mask, if it can read in pairs.
-    masked = "where" in operands and operands["where"].shape == predictions.shape
-    if masked and predictions.itemsize == 4 and predictions.size % 2 == 0:
-        return False
+    if "where" in operands and operands["where"].shape == predictions.shape:
+        # XLA counts the mask in the value's own pass. In float32 it is also the faster with
+        # a gradient, unless one row of odd length keeps it from reading in pairs.
+        is_one_odd_row = width == predictions.size and width % 2 == 1
+        if not wanted or (predictions.itemsize == 4 and not is_one_odd_row):
+            return False
     return width >= _MIN_WIDTH and -1 in job.sum_axes
 
 

@@ -72,6 +72,24 @@ def test_default_takes_the_kernel_for_large_input_on_cuda(loss, one_hopper):
 def test_default_takes_the_kernel_for_many_short_rows(shape, takes_kernel, one_hopper):
     loss = BY_NAME["integer"]
     assert ("mosaic_gpu" in lowered(step(loss), *abstract(loss, shape))) == takes_kernel
+    mesh = jax.make_mesh((8,), ("data",))
+    sharded = abstract(loss, (8 * shape[0], shape[1]), mesh=mesh)
+    assert ("mosaic_gpu" in lowered(step(loss), *sharded)) == takes_kernel
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_gradient", "takes_kernel"),
+    [(jnp.bfloat16, True, True), (jnp.bfloat16, False, False), (jnp.float32, True, False)],
+)
+def test_a_full_mask_leaves_the_kernel_half_precision_gradients(
+    dtype, has_gradient, takes_kernel, one_hopper
+):
+    def mean(x, y):
+        return jaxloss.sigmoid_binary_cross_entropy(x, y, where=y > 0, reduction="mean")
+
+    function = jax.value_and_grad(mean) if has_gradient else mean
+    arguments = abstract(BY_NAME["sigmoid"], LARGE, dtype)
+    assert ("mosaic_gpu" in lowered(function, *arguments)) == takes_kernel
 
 
 def test_vmap_counts_the_whole_batch_and_has_no_grid_limit(one_hopper):

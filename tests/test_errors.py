@@ -130,3 +130,12 @@ def test_ignore_index_with_indices_of_any_form(labels):
 def test_a_count_past_32_bits_normalises():
     loss = sigmoid(0.0, 1, reduction="sum", normalizer=np.int64(3 * 2**31))
     assert_close(loss, np.log(2) / (3 * 2**31))
+
+
+def test_one_invalid_value_among_many_is_named_unless_it_is_masked():
+    x, labels = np.zeros((301, 503), np.float32), np.zeros((301, 503), np.float32)
+    labels[-1, -1] = -100
+    with pytest.raises(ValueError, match=r"labels must be in \[0, 1\], but holds -100"):
+        jaxloss.sigmoid_binary_cross_entropy(x, labels)
+    mean = jaxloss.sigmoid_binary_cross_entropy(x, labels, where=labels == 0, reduction="mean")
+    np.testing.assert_allclose(mean, np.log(2), rtol=1e-6)

@@ -44,6 +44,15 @@ def test_sums_in_runs_count_every_term_once(loss, shape):
     assert_matches(loss.function, x, y, expected, reduction="mean", **options)
 
 
+@over(["kl", "softmax_smooth", "integer", "distillation"])
+def test_classes_in_front_of_other_axes(loss):
+    x, y = loss.draw((2, 3, 23))
+    value, gradient = loss.expected(x, y, "sum")
+    x, y = (np.moveaxis(array, -1, 1) if array.ndim == 3 else array for array in (x, y))
+    expected = value, lambda cotangent: np.moveaxis(gradient(cotangent), -1, 1)
+    assert_matches(loss.function, x, y, expected, reduction="sum", axis=1)
+
+
 @pytest.mark.gpu
 @over(["softmax", "integer", "distillation"])
 def test_a_small_softmax_gradient_is_one_launch(loss):

@@ -16,7 +16,7 @@ from jaxloss._formulas.domains import (
 )
 from jaxloss._formulas.guards import floored, moving_only_where, quotient
 from jaxloss._formulas.numerics import log1p_unit, poison
-from jaxloss._formulas.row import Slopes, Tile, WholeRow, unmasked
+from jaxloss._formulas.row import Row, Slopes, Tile, unmasked
 
 PADDLE_LOG_FLOOR = -100.0
 PADDLE_VARIANCE_FLOOR = 1e-12
@@ -42,7 +42,7 @@ def categorical(predictions: Array, labels: Array) -> tuple[Array, Array]:
     return y * surprise, y * slope
 
 
-def label(row: WholeRow, indices: Array) -> tuple[Array, Slopes]:
+def label(row: Row, indices: Array) -> tuple[Array, Slopes]:
     picked = row.at(indices)
     surprise, slope = _surprise(unmasked(picked, picked["predictions"], 1.0))
     validity = poison(is_class_index(indices, row.size), surprise)
@@ -51,7 +51,7 @@ def label(row: WholeRow, indices: Array) -> tuple[Array, Slopes]:
         at_label = cotangent * slope
 
         def predictions(tile: Tile) -> Array:
-            return unmasked(tile, row.one_hot(indices, at_label * validity, 0.0 * validity))
+            return unmasked(tile, jnp.where(tile["column"] == indices, at_label, 0.0) * validity)
 
         return {"predictions": predictions}
 

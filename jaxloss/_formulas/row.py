@@ -36,13 +36,6 @@ class Row(Protocol):
         """`of` at one class, in a row that is being summed anyway. Arbitrary out of range."""
 
 
-class WholeRow(Row, Protocol):
-    """A row that is one tile, for formulas with no kernel."""
-
-    def one_hot(self, index: Array, value: Array, elsewhere: Array) -> Array:
-        """A tile with `value` at one class."""
-
-
 def lowest(dtype: DTypeLike) -> float:
     """Where a maximum starts. It is finite, so that a row of -inf meets no inf - inf."""
     return float(jnp.finfo(dtype).min)

@@ -13,9 +13,12 @@ from jaxloss import _positives
 from jaxloss._formulas import domains
 from jaxloss._formulas.numerics import poison
 from jaxloss._inputs import arrays
+from jaxloss._xla import fusion, sums
 
 # For each message: whether it applies, and an offending value to put into it.
 Findings = dict[str, tuple[Array, Array]]
+
+_LARGE = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,13 +88,28 @@ def find(name: str, value: Array, domain: Domain, keep: Array | None = None) -> 
     value = lax.stop_gradient(value)
     if not domain.of_indices:
         value = value.astype(arrays.arithmetic_dtype([value]))
-    invalid = ~domain.contains(value)
-    if keep is not None:
-        invalid &= keep
+    operands = {"value": value} if keep is None else {"value": value, "keep": keep}
+
+    def is_invalid(part: dict[str, Array]) -> Array:
+        return ~domain.contains(part["value"]) & part.get("keep", True)
+
     # One reduction gives both answers: `nothing` is below every example.
     least = (jnp.iinfo if domain.of_indices else jnp.finfo)(value.dtype).min
     nothing, least = (least, least + 1) if domain.of_indices else (-jnp.inf, least)
-    example = jnp.max(jnp.where(invalid, jnp.maximum(value, least), nothing), initial=nothing)
+
+    def search() -> Array:
+        examples = jnp.where(is_invalid(operands), jnp.maximum(value, least), nothing)
+        return jnp.max(examples, initial=nothing)
+
+    if fusion.on_one_cpu(operands.values()) and value.size >= _LARGE:
+        # A CPU can count without writing an array, and there is seldom anything to find.
+        axes = range(-value.ndim, 0)
+        count = sums.over(axes, lambda part: is_invalid(part).astype(jnp.float32), operands)
+        example = lax.cond(
+            count.reshape(()) > 0, search, lambda: jnp.full_like(value, nothing, shape=())
+        )
+    else:
+        example = search()
     return {domain.message(name): (example != nothing, example)}
 
 

@@ -120,13 +120,8 @@ def short_rows_a_block(operands: Operands) -> int | None:
     # A slope needs a place of its own if it is wider than its operand.
     held = dtypes + [slope_dtype(dtype) for dtype in dtypes if slope_dtype(dtype) != dtype]
     block_bytes = LANES * classes * sum(dtype.itemsize for dtype in held)
-    import os
-
-    if (
-        classes > int(os.environ.get("MS", _MAX_SHORT_ROW))
-        or block_bytes > _MAX_SHORT_BYTES
-        or predictions.size < LANES * classes
-    ):
+    is_short = classes <= _MAX_SHORT_ROW and block_bytes <= _MAX_SHORT_BYTES
+    if not is_short or predictions.size < LANES * classes:
         return None
     # Several rows to a thread share the arithmetic of their addresses.
     return LANES * next((rows for rows in (4, 2) if rows * block_bytes <= _SLICE_BYTES), 1)

@@ -1,7 +1,7 @@
 """Runs a row formula on a row held in shared memory: one read, one write.
 
 A long row is split over the blocks of a cluster, which exchange their maxima and sums
-through each other's shared memory.
+through each other's shared memory. Many short rows go to `short_rows` instead.
 """
 
 import functools

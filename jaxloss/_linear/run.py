@@ -96,7 +96,7 @@ def _routes(dtype: np.dtype, precision: Any) -> _dispatch.Routes:
             return f"the tensor-core kernel takes bfloat16, not {' and '.join(sorted(found))}"
         return None
 
-    def kernel_wins(operands: Operands) -> bool:
+    def kernel_wins(operands: Operands, _: frozenset[str]) -> bool:
         examples, classes = len(operands["features"]), operands["kernel"].shape[1]
         return examples * classes >= _MIN_LOGITS and min(examples, classes) >= _MIN_SIDE
 

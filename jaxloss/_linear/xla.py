@@ -1,4 +1,4 @@
-"""One chunk of the last layer's loss, in plain `jax.numpy`."""
+"""The last layer's loss in plain `jax.numpy`: the size of a chunk, and one chunk."""
 
 from collections.abc import Callable
 from functools import partial
@@ -94,9 +94,8 @@ def _evaluate_chunk(
         if as_dtype == dtype:
             return widened(a, b)
         # XLA's CPU backend lacks some half-precision products.
-        return lax.platform_dependent(
-            a, b, cpu=widened, default=partial(multiply, as_dtype, result)
-        )
+        native = partial(multiply, as_dtype, result)
+        return lax.platform_dependent(a, b, cpu=widened, default=native)
 
     products = contract("bd,dgc->bgc", features, kernel, shared)
     scale, poison = operands.get("scale", 1.0), operands.get("poison", jnp.ones((1, 1), dtype))

@@ -8,15 +8,28 @@ from jax import Array, lax
 
 from jaxloss._mesh import devices_unseen
 
+_TWO_VECTORS = 16
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
 def on_one_cpu(arrays: Collection[Array]) -> bool:
-    """Whether the arrays can be cut or scattered into, with no data moving between devices."""
+    """Whether the arrays can be cut into runs, with no data moving between devices."""
     has_elements = all(isinstance(array.size, int) and array.size for array in arrays)
     return on_cpu() and has_elements and devices_unseen(arrays) == 1
+
+
+def for_each_element(mask: Array, like: Array) -> Array:
+    """A mask of whole rows, as a CPU applies it fastest to `like`.
+
+    LLVM would branch on it once a row, and then not vectorise rows narrower than two vectors.
+    """
+    if like.ndim and on_one_cpu([like]) and mask.shape[-1] < like.shape[-1] < _TWO_VECTORS:
+        columns = lax.broadcasted_iota(jnp.int32, like.shape, like.ndim - 1)
+        return columns < jnp.where(mask, _TWO_VECTORS, 0)
+    return mask
 
 
 @jax.custom_jvp
@@ -33,10 +46,10 @@ def disguised(array: Array) -> Array:
 
 @jax.custom_jvp
 def fenced(terms: Array) -> Array:
-    """Keeps the arithmetic that made `terms` in one loop on a CPU.
+    """A select, at which XLA's pattern matching stops.
 
-    The library that takes a sum there also takes the arithmetic before it, up to a select,
-    and each input of that arithmetic is written to memory.
+    On a CPU, the library that takes a sum also takes the arithmetic around it, and each
+    input of that arithmetic is written to memory.
     """
     return jnp.where(terms == terms, terms, jnp.nan)
 

@@ -10,12 +10,13 @@ from jax import Array, lax
 
 from jaxloss._formulas.row import PER_CLASS, Tile, lowest
 from jaxloss._job import Job, Operands
-from jaxloss._mesh import first_column, mesh_of
+from jaxloss._mesh import first_column
 from jaxloss._xla import fusion, sums
 
-# Up to these sizes, launches cost more than the work that one launch wastes.
-_SMALL, _SMALL_IF_WIDE = 2**18, 2**22
-_WIDE, _WIDEST = 512, 2**14
+# Up to these sizes, more launches cost more than the work that one launch wastes.
+_SMALL, _SMALL_IF_WIDE = 2**18, 2**21
+_WIDE = 512
+_WIDEST = 4096  # Wider rows take seconds to compile.
 
 
 class Plan(enum.Enum):
@@ -85,10 +86,3 @@ class WholeRows:
         # A gather would split the launch, and use the maximum a second time.
         at_index = jnp.where(self.tile["column"] == index, of(self.tile), 0.0)
         return at_index.sum(self._axis, keepdims=True)
-
-    def one_hot(self, index: Array, value: Array, elsewhere: Array) -> Array:
-        if not fusion.on_one_cpu(self._arrays.values()) or not mesh_of([value]).empty:
-            return jnp.where(self.tile["column"] == index, value, elsewhere)
-        # Filling memory takes a CPU half as long as comparing each column.
-        filled = jnp.broadcast_to(elsewhere, self._shape)
-        return jnp.put_along_axis(filled, index, value, self._axis, inplace=False, mode="drop")

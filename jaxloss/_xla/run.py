@@ -83,7 +83,8 @@ def _terms(job: Job, rule: Rule, moving: Operands, fixed: Operands) -> Array:
         # Masking the terms alone would leave 0 * NaN in the gradients.
         for name, value in operands.items():
             if value.dtype == job.dtype and name != "scale":
-                operands[name] = moving_only_where(operands["where"], value)
+                keep = fusion.for_each_element(operands["where"], value)
+                operands[name] = moving_only_where(keep, value)
 
     inputs = formula_operands(operands) | {k: v for k, v in operands.items() if k == "positives"}
     terms = rule({name: inputs.pop(name) for name in moving if name in inputs}, inputs)

@@ -22,7 +22,7 @@ from jaxloss._mesh import devices_unseen
 from jaxloss._xla import fusion
 
 _CPU_RUN = 32  # XLA splits any longer sum, and then does not fuse it.
-_CPU_PARTS = 4  # LLVM vectorises a loop over several sums only if it can unroll this many terms.
+_CPU_PARTS = 4  # Few enough for LLVM to unroll, even with a long formula.
 _GPU_RUN = 512
 _LONG_SUM = 2**24
 
@@ -42,29 +42,40 @@ def along(axis: int, of: Callable[[Operands], Operands], operands: Operands) -> 
     if not fusion.on_one_cpu(operands.values()):
         fence = fusion.fenced if fusion.on_cpu() else jnp.asarray
         return {name: fence(terms).sum(axis, keepdims=True) for name, terms in of(operands).items()}
-    width = max(value.shape[axis] for value in operands.values())
-    if width <= _CPU_RUN:
+    shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
+    width, is_innermost = shape[axis], math.prod(shape[axis:]) == shape[axis]
+    short = _CPU_RUN if is_innermost else _CPU_PARTS
+    if width <= short:
         return {k: jnp.expand_dims(_short_sum(v, axis), axis) for k, v in of(operands).items()}
 
     def between(start: int, stop: int) -> Operands:
         cut = partial(lax.slice_in_dim, start_index=start, limit_index=stop, axis=axis)
         return {k: cut(v) if v.shape[axis] == width else v for k, v in operands.items()}
 
-    def split(terms: Array, *sizes: int) -> Array:
-        return terms.reshape(*terms.shape[:axis], *sizes, *terms.shape[axis:][1:])
-
-    even = width - width % _CPU_RUN
-    terms = of(between(0, even))
-    if len(terms) > 1 and len({value.shape for value in terms.values()}) == 1:
-        parts = {k: split(v, _CPU_PARTS, even // _CPU_PARTS) for k, v in terms.items()}
-        partial_sums = _short_sum(parts, axis - 1)
-    else:
-        runs = {k: split(v, even // _CPU_RUN, _CPU_RUN) for k, v in terms.items()}
-        partial_sums = {k: _short_sum(v, axis) for k, v in runs.items()}
+    even = width - width % short
+    partial_sums = _first_stage(of(between(0, even)), axis, is_innermost)
     found = {k: fusion.fenced(v.sum(axis, keepdims=True)) for k, v in partial_sums.items()}
     if even == width:
         return found
     return jax.tree.map(jnp.add, found, along(axis, of, between(even, width)))
+
+
+def _first_stage(terms: Operands, axis: int, is_innermost: bool) -> Operands:
+    """Shortens `axis`. LLVM vectorises along a run only for a lone sum of adjacent terms.
+
+    Otherwise this adds a few equal parts of the axis, and LLVM vectorises within the parts.
+    """
+
+    def split(array: Array, *sizes: int) -> Array:
+        return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis:][1:])
+
+    share_a_loop = len(terms) > 1 and len({value.shape for value in terms.values()}) == 1
+    if is_innermost and not share_a_loop:
+        return {k: _short_sum(split(v, -1, _CPU_RUN), axis) for k, v in terms.items()}
+    parts = {name: split(value, _CPU_PARTS, -1) for name, value in terms.items()}
+    if share_a_loop:
+        return _short_sum(parts, axis - 1)
+    return {name: _short_sum(value, axis - 1) for name, value in parts.items()}
 
 
 def of_stored(axis: int, terms: Array) -> Array:
