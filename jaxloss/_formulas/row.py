@@ -22,6 +22,8 @@ Slopes = Callable[[Array], dict[str, Callable[[Tile], Array]]]
 class Row(Protocol):
     names: frozenset[str]
     size: int
+    # Whether a select for each element costs more than some work for each row.
+    shuns_selects: bool
 
     def max(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
         """Maxima over the classes, no lower than `lowest`. They carry no gradient."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxloss._formulas.domains import is_class_index, is_class_mass, within
 from jaxloss._formulas.numerics import at_least, log1p, poison, times
-from jaxloss._formulas.row import Row, Slopes, Tile, unmasked
+from jaxloss._formulas.row import Row, Slopes, Tile, lowest, unmasked
 
 
 def _centre(row: Row, *names: str) -> tuple[dict[str, Array], Callable[..., Array]]:
@@ -21,12 +21,22 @@ def _centre(row: Row, *names: str) -> tuple[dict[str, Array], Callable[..., Arra
         return unmasked(tile, tile[name], -jnp.inf)
 
     peaks = row.max(lambda tile: {name: logits(tile, name) for name in names})
+    centre = {name: _centring(peak, row.shuns_selects) for name, peak in peaks.items()}
 
     def centred(tile: Tile, name: str = "predictions") -> Array:
-        x = logits(tile, name)
-        return jnp.where(x == jnp.inf, 0.0, x - peaks[name])
+        return centre[name](logits(tile, name))
 
     return peaks, centred
+
+
+def _centring(peak: Array, shuns_selects: bool) -> Callable[[Array], Array]:
+    """`x - peak`, with `inf - inf` as 0."""
+    if not shuns_selects:
+        return lambda x: jnp.where(x == jnp.inf, 0.0, x - peak)
+    # Under a peak of +inf, a second step down sends the finite logits to -inf.
+    finite, is_infinite = jnp.minimum(peak, -lowest(peak.dtype)), peak == jnp.inf
+    further, ceiling = jnp.where(is_infinite, finite, 0.0), 1.0 - is_infinite.astype(peak.dtype)
+    return lambda x: jnp.minimum((x - finite) - further, ceiling)
 
 
 def _class_weighted(tile: Tile, mass: Array) -> Array:

@@ -90,6 +90,8 @@ def _launch(
 class _ResidentRow:
     """A `Row` whose interior is copied to shared memory, and whose edges sit in registers."""
 
+    shuns_selects = True
+
     def __init__(self, tiles: RowTiles, scratch: Refs, staged: list[str], classes: int):
         self._tiles, self._scratch, self._staged = tiles, scratch, staged
         self.names, self.size = frozenset(tiles.table.per_column), classes

@@ -136,6 +136,8 @@ class _Block:
 class _Rows:
     """A `Row` whose per-row values are vectors, with an element for each row of the block."""
 
+    shuns_selects = False
+
     def __init__(self, job: Job, block: _Block, refs: Refs, held: Refs):
         self._job, self._block, self._refs, self._held = job, block, refs, held
         self.names, self.size = frozenset(refs.keys() & PER_CLASS), block.classes

@@ -41,6 +41,8 @@ def plan_for(job: Job, operands: Operands, has_gradient: bool, sees_batch: bool)
 
 
 class WholeRows:
+    shuns_selects = False
+
     def __init__(self, operands: Operands, axis: int, shards: tuple[str, ...], plan: Plan):
         self._axis, self._shards, self._plan = axis, shards, plan
         self._shape, self._dtype = operands["predictions"].shape, operands["predictions"].dtype
