@@ -28,7 +28,8 @@ def microseconds(
         probe = min(seconds_for(call, wait) for _ in range(3))
         repeats[name] = max(1, min(300, round(round_seconds / probe)))
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            times[name].append(seconds_for(call, wait, repeats[name]))
+    for turn in range(rounds):
+        # A call is slower right after a heavy one, so none keeps its place in the order.
+        for name in reversed(calls) if turn % 2 else calls:
+            times[name].append(seconds_for(calls[name], wait, repeats[name]))
     return {name: typical(found) * 1e6 for name, found in times.items()}

@@ -65,13 +65,19 @@ def _kernel_wins(job: Job, operands: Operands, wanted: frozenset[str]) -> bool:
         return False
     if job.class_axis is not None:
         return width >= _MIN_CLASSES
-    if "where" in operands and operands["where"].shape == predictions.shape:
-        # XLA counts the mask in the value's own pass. In float32 it is also the faster with
-        # a gradient, unless one row of odd length keeps it from reading in pairs.
-        is_one_odd_row = width == predictions.size and width % 2 == 1
-        if not wanted or (predictions.itemsize == 4 and not is_one_odd_row):
-            return False
+    is_masked = "where" in operands and operands["where"].shape == predictions.shape
+    if is_masked and not _wins_under_a_full_mask(operands, width, bool(wanted)):
+        return False
     return width >= _MIN_WIDTH and -1 in job.sum_axes
+
+
+def _wins_under_a_full_mask(operands: Operands, width: int, has_gradient: bool) -> bool:
+    """XLA counts the mask in the value's own pass, and is fast on float32 read in pairs."""
+    predictions, has_indices = operands["predictions"], "positives" in operands
+    if predictions.itemsize < 4:
+        return has_gradient or has_indices
+    is_odd = predictions.size % 2 == 1
+    return has_gradient and is_odd and (has_indices or width == predictions.size)
 
 
 def _wins_rescaled(job: Job, operands: Operands) -> bool:

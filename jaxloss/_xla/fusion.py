@@ -21,6 +21,13 @@ def on_one_cpu(arrays: Collection[Array]) -> bool:
     return on_cpu() and has_elements and devices_unseen(arrays) == 1
 
 
+def columns(width: int) -> Array:
+    """`arange`. A CPU reads a long one faster than it counts, which it does in 64 bits."""
+    counted = jnp.arange(width, dtype=jnp.int32)
+    is_read = on_one_cpu([counted]) and width > 2 * _TWO_VECTORS
+    return lax.optimization_barrier(counted) if is_read else counted
+
+
 def for_each_element(mask: Array, like: Array) -> Array:
     """A mask of whole rows, as a CPU applies it fastest to `like`.
 

@@ -50,7 +50,7 @@ class WholeRows:
         self.names = frozenset(self._arrays)
         self.size = self._shape[axis] * (lax.axis_size(shards) if shards else 1)
         self._first = first_column(shards, self._shape[axis])
-        columns = jnp.arange(self._shape[axis], dtype=jnp.int32)
+        columns = fusion.columns(self._shape[axis])
         columns = jnp.expand_dims(columns, [a for a in range(-len(self._shape), 0) if a != axis])
         self.tile = self._arrays | {"column": columns + self._first}
 
