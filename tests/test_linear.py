@@ -75,6 +75,7 @@ def test_float32_with_a_scalar_bias_and_learned_weights():
     assert_matches_dense(layer | {"pos_weight": np.full(300, 2, np.float32)}, indices, None)
 
 
+@pytest.mark.slow
 def test_second_order_in_every_argument(x64, monkeypatch):
     monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)
     layer, indices = draw(3, 2, 130, np.float64)

@@ -208,3 +208,16 @@ def test_eager_call_and_vmap_on_a_mesh_with_a_spare_axis(loss, model_type):
         placed = place(mesh, x, "data"), place(mesh, y, "data")
         assert_close(total(*placed), expected)
         assert_close(jax.vmap(jax.grad(total))(*placed), slopes(1))
+
+
+@over(["sigmoid", "softmax", "integer"])
+def test_shards_wide_enough_to_be_summed_in_runs(loss):
+    mesh, (x, y) = make_mesh("explicit"), loss.draw((16, 202))
+    placed = place(mesh, x, "data", "model"), place(mesh, y, *("data", "model")[: y.ndim])
+    mean = partial(loss.function, reduction="mean")
+    expected, slopes = loss.expected(x, y, "mean")
+    with jax.set_mesh(mesh):
+        value, gradient = run_without_gathering(jax.value_and_grad(mean), *placed)
+        assert_close(mean(*placed), expected)
+    assert_close(value, expected)
+    assert_close(gradient, slopes(np.ones(())))

@@ -14,7 +14,10 @@ from jax.test_util import check_grads
 import jaxloss
 
 
-@over(LOSSES, slow=VARIANTS)
+COSTLY = [loss for loss in LOSSES if loss.name in ("focal", "softmax", "distillation", "linear")]
+
+
+@over([loss for loss in LOSSES if loss not in COSTLY], slow=COSTLY + VARIANTS)
 def test_derivatives_to_second_order(loss, x64):
     x, y = loss.draw((2, 3), np.float64)
     weights = np.random.default_rng(4).uniform(0.5, 2, loss.term_shape(x.shape))

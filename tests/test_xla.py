@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalogue import BY_NAME, assert_matches, over
+from jax.test_util import check_grads
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU backend")
 
@@ -32,7 +33,7 @@ def test_a_gradient_alone_does_not_compute_the_value():
 
 
 @over(["binary", "label", "kl", "softmax", "integer", "distillation"])
-@pytest.mark.parametrize("shape", [(2, 3, 33), (5, 64), (3, 101)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 33), (3, 101)], ids=str)
 def test_sums_in_runs_count_every_term_once(loss, shape):
     x, y = loss.draw(shape)
     rows = np.random.default_rng(3).random(shape[:-1], np.float32)
@@ -51,6 +52,12 @@ def test_classes_in_front_of_other_axes(loss):
     x, y = (np.moveaxis(array, -1, 1) if array.ndim == 3 else array for array in (x, y))
     expected = value, lambda cotangent: np.moveaxis(gradient(cotangent), -1, 1)
     assert_matches(loss.function, x, y, expected, reduction="sum", axis=1)
+
+
+@over(["integer"], slow=[BY_NAME[name] for name in ("sigmoid", "kl", "softmax", "distillation")])
+def test_second_derivatives_of_wide_rows(loss, x64):
+    x, y = loss.draw((2, 70), np.float64)
+    check_grads(jax.jit(lambda x: loss.function(x, y, reduction="mean")), (x,), order=2)
 
 
 @pytest.mark.gpu

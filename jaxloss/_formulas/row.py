@@ -23,7 +23,9 @@ class Row(Protocol):
     names: frozenset[str]
     size: int
     # Whether a select for each element costs more than some work for each row.
-    shuns_selects: bool
+    shuns_selects: bool = False
+    # Whether the terms of a sum stay in memory, so that a gradient should read just those.
+    keeps_terms: bool = False
 
     def max(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
         """Maxima over the classes, no lower than `lowest`. They carry no gradient."""
@@ -36,6 +38,10 @@ class Row(Protocol):
 
     def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
         """`of` at one class, in a row that is being summed anyway. Arbitrary out of range."""
+
+    def replace(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
+        """A tile of `values` with one class set to `by`."""
+        return jnp.where(tile["column"] == index, by, values)
 
 
 def lowest(dtype: DTypeLike) -> float:

@@ -95,7 +95,7 @@ def integer_labels(
         return _class_weighted(tile, jnp.ones_like(tile["predictions"]))
 
     def others(tile: Tile) -> Array:
-        return jnp.where(tile["column"] == indices, 0.0, jnp.exp(centred(tile)))
+        return row.replace(tile, jnp.exp(centred(tile)), indices, 0.0)
 
     def summands(tile: Tile) -> dict[str, Array]:
         x = centred(tile)
@@ -135,8 +135,8 @@ def integer_labels(
         at_label = factor * (pull * own - hard * missing)
 
         def predictions(tile: Tile) -> Array:
-            slope = elsewhere * jnp.exp(centred(tile))
-            slope = jnp.where(tile["column"] == indices, at_label, slope)
+            exponentials = others(tile) if row.keeps_terms else jnp.exp(centred(tile))
+            slope = row.replace(tile, elsewhere * exponentials, indices, at_label)
             if share is not None:
                 slope -= cotangent * share * spread(tile)
             return unmasked(tile, slope)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._formulas.row import PER_CLASS, Tile, lowest
+from jaxloss._formulas.row import PER_CLASS, Row, Tile, lowest
 from jaxloss._job import Job, Operands, formula_operands, scaled, slope_dtype, weigh
 from jaxloss._kernels import geometry, short_rows
 from jaxloss._kernels.cluster import Mailbox
@@ -87,7 +87,7 @@ def _launch(
     return terms, {name: slope.reshape(shape)[..., :classes] for name, slope in found.items()}
 
 
-class _ResidentRow:
+class _ResidentRow(Row):
     """A `Row` whose interior is copied to shared memory, and whose edges sit in registers."""
 
     shuns_selects = True

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._formulas.row import PER_CLASS, Tile, lowest
+from jaxloss._formulas.row import PER_CLASS, Row, Tile, lowest
 from jaxloss._job import Job, Operands, formula_operands, slope_dtype, weigh
 from jaxloss._kernels import geometry
 from jaxloss._kernels.geometry import LANES
@@ -133,10 +133,8 @@ class _Block:
         return ref.at[pl.ds(self.first * self.classes, self.rows.size * self.classes)]
 
 
-class _Rows:
+class _Rows(Row):
     """A `Row` whose per-row values are vectors, with an element for each row of the block."""
-
-    shuns_selects = False
 
     def __init__(self, job: Job, block: _Block, refs: Refs, held: Refs):
         self._job, self._block, self._refs, self._held = job, block, refs, held

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._formulas.row import PER_CLASS, Tile, lowest
+from jaxloss._formulas.row import PER_CLASS, Row, Tile, lowest
 from jaxloss._job import Job, Operands
-from jaxloss._mesh import first_column
+from jaxloss._mesh import first_column, mesh_of
 from jaxloss._xla import fusion, sums
 
 # Up to these sizes, more launches cost more than the work that one launch wastes.
 _SMALL, _SMALL_IF_WIDE = 2**18, 2**21
 _WIDE = 512
 _WIDEST = 4096  # Wider rows take seconds to compile.
+_SCATTERED = 64  # In narrower rows a CPU compares faster than it scatters.
 
 
 class Plan(enum.Enum):
@@ -40,13 +41,13 @@ def plan_for(job: Job, operands: Operands, has_gradient: bool, sees_batch: bool)
     return Plan.ONE_LAUNCH if is_small and width <= _WIDEST else Plan.PASSES
 
 
-class WholeRows:
-    shuns_selects = False
-
+class WholeRows(Row):
     def __init__(self, operands: Operands, axis: int, shards: tuple[str, ...], plan: Plan):
         self._axis, self._shards, self._plan = axis, shards, plan
         self._shape, self._dtype = operands["predictions"].shape, operands["predictions"].dtype
         self._arrays = {name: value for name, value in operands.items() if name in PER_CLASS}
+        self.keeps_terms = plan == Plan.REUSE
+        self._written: Array | None = None
         self.names = frozenset(self._arrays)
         self.size = self._shape[axis] * (lax.axis_size(shards) if shards else 1)
         self._first = first_column(shards, self._shape[axis])
@@ -62,8 +63,8 @@ class WholeRows:
         return lax.pmax(peaks, self._shards) if self._shards else peaks
 
     def sum(self, of: Callable[[Tile], Operands]) -> Operands:
-        if self._plan == Plan.REUSE:
-            found = {name: sums.of_stored(self._axis, v) for name, v in of(self.tile).items()}
+        if self.keeps_terms:
+            found = jax.tree.map(self._sum_of_stored, of(self.tile))
         else:
             found = sums.along(self._axis, of, self.tile)
         return lax.psum(found, self._shards) if self._shards else found
@@ -88,3 +89,19 @@ class WholeRows:
         # A gather would split the launch, and use the maximum a second time.
         at_index = jnp.where(self.tile["column"] == index, of(self.tile), 0.0)
         return at_index.sum(self._axis, keepdims=True)
+
+    def replace(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
+        is_whole = fusion.on_one_cpu([values]) and mesh_of([values]).empty
+        if not self.keeps_terms or not is_whole or self.size < _SCATTERED:
+            return super().replace(tile, values, index, by)
+        # The array is in memory anyway, and this spares a compare for each element.
+        self._written = jnp.put_along_axis(
+            values, index, by, self._axis, inplace=False, mode="drop"
+        )
+        return self._written
+
+    def _sum_of_stored(self, terms: Array) -> Array:
+        """The costly part of `terms` is in memory. If all of it is, there is nothing to fuse."""
+        if terms is self._written:
+            return fusion.fenced(terms.sum(self._axis, keepdims=True))
+        return sums.along(self._axis, dict, {"terms": terms})["terms"]

@@ -78,11 +78,6 @@ def _first_stage(terms: Operands, axis: int, is_innermost: bool) -> Operands:
     return {name: _short_sum(value, axis - 1) for name, value in parts.items()}
 
 
-def of_stored(axis: int, terms: Array) -> Array:
-    """A sum whose costly inputs are in memory anyway."""
-    return along(axis, dict, {"terms": terms})["terms"]
-
-
 def total(terms: Array, axes: Sequence[int]) -> Array:
     """The sum of terms that a CPU may write to memory."""
     if not axes:
