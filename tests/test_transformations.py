@@ -13,7 +13,6 @@ from jax.test_util import check_grads
 
 import jaxloss
 
-
 COSTLY = [loss for loss in LOSSES if loss.name in ("focal", "softmax", "distillation", "linear")]
 
 
