@@ -30,6 +30,7 @@ def binary(predictions: Array, labels: Array) -> tuple[Array, Array]:
     likely = p > 0.5
     rare = jnp.where(likely, 1 - p, p)
     log_rare = floored(jnp.log(moving_only_where(rare != 0, rare)), PADDLE_LOG_FLOOR)
+    # A CPU would write a plain quotient to memory before the series reads it.
     log_common = -log1p_unit(rare * (1 / (1 - rare)))
     log_p, log_q = jnp.where(likely, log_common, log_rare), jnp.where(likely, log_rare, log_common)
     slope = quotient(p - y, floored(p * (1 - p), PADDLE_VARIANCE_FLOOR))

@@ -38,6 +38,7 @@ class Row(Protocol):
 
     def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
         """`of` at one class, in a row that is being summed anyway. Arbitrary out of range."""
+        return of(self.at(index))
 
     def replace(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
         """A tile of `values` with one class set to `by`."""

@@ -18,7 +18,7 @@ from jaxloss._xla import fusion, sums
 # For each message: whether it applies, and an offending value to put into it.
 Findings = dict[str, tuple[Array, Array]]
 
-_LARGE = 2**17
+_LARGE = 2**17  # From this size a CPU counts the invalid values before it looks for one.
 
 
 @dataclasses.dataclass(frozen=True)

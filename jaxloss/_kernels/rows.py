@@ -119,9 +119,6 @@ class _ResidentRow(Row):
         column = jnp.minimum(jnp.maximum(index, 0), self.size - 1)
         return {name: self._tiles.element(name, column) for name in sorted(self.names)}
 
-    def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
-        return of(self.at(index))
-
     def write(self, outputs: dict[str, tuple[Any, Callable[[Tile], Array]]]) -> None:
         def write_tile(span: Span, tile: Tile) -> None:
             for ref, of_tile in outputs.values():

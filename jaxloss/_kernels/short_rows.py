@@ -41,7 +41,7 @@ def terms_and_slopes(
 
     def short_rows(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
         block = _Block(index * size, size, count, classes)
-        block.load({name: (refs[name], scratch[name]) for name in staged}, scratch["loaded"])
+        block.load([(refs[name], scratch[name]) for name in staged], scratch["loaded"])
         row = _Rows(job, block, refs, {name: scratch[name] for name in staged})
         per_row = row.per_row()
         keep = per_row.get("where")
@@ -84,15 +84,15 @@ class _Block:
         self._is_ragged = count % size != 0
         self.rows = Span(0, size, 1, stop=count - first if self._is_ragged else None)
 
-    def load(self, pairs: dict[str, tuple[Any, Any]], barrier: Any) -> None:
+    def load(self, pairs: list[tuple[Any, Any]], barrier: Any) -> None:
         def whole() -> None:
-            for source, held in pairs.values():
+            for source, held in pairs:
                 in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
                 plgpu.copy_gmem_to_smem(self._window(source), held, barrier, oob_mode=in_bounds)
             plgpu.barrier_wait(barrier)
 
         def some(places: Array) -> None:
-            for source, held in pairs.values():
+            for source, held in pairs:
                 found = gather(source, self.first * self.classes + places, self.rows.layout)
                 scatter(held, places, found, self.rows.layout)
 
@@ -158,9 +158,6 @@ class _Rows(Row):
 
     def at(self, index: Array) -> Tile:
         return self._tile(jnp.minimum(jnp.maximum(index, 0), self.size - 1))
-
-    def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
-        return of(self.at(index))
 
     def write(self, outputs: list[tuple[Any, Callable[[Tile], Array]]], keep: Array | None) -> None:
         @pl.loop(0, self.size)

@@ -85,7 +85,7 @@ class WholeRows(Row):
 
     def value_at(self, index: Array, of: Callable[[Tile], Array]) -> Array:
         if self._plan != Plan.ONE_LAUNCH:
-            return of(self.at(index))
+            return super().value_at(index, of)
         # A gather would split the launch, and use the maximum a second time.
         at_index = jnp.where(self.tile["column"] == index, of(self.tile), 0.0)
         return at_index.sum(self._axis, keepdims=True)
