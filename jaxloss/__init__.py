@@ -1,26 +1,49 @@
 """Cross-entropy and KL losses for JAX: accurate in the tails, at the memory limit."""
 
-from jaxloss._losses.divergence import kl_divergence, softmax_kl_divergence
-from jaxloss._losses.linear import linear_sigmoid_cross_entropy, siglip_loss
+from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.options import (
+    Axis,
+    AxisName,
+    Implementation,
+    Input,
+    Options,
+    Reduction,
+    Statistic,
+)
+from jaxloss._core.sparse_labels import Positives, SparseLabels
+from jaxloss._losses.divergence import kl_divergence, softmax_js_divergence, softmax_kl_divergence
+from jaxloss._losses.linear import clip_loss, linear_sigmoid_cross_entropy, siglip_loss
+from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels, softmax_focal_loss
 from jaxloss._losses.probabilities import (
     binary_cross_entropy,
     categorical_cross_entropy,
     label_cross_entropy,
     make_two_class,
 )
-from jaxloss._losses.sigmoid import sigmoid_binary_cross_entropy, sigmoid_focal_loss
-from jaxloss._losses.softmax import (
-    softmax_cross_entropy,
-    softmax_cross_entropy_with_integer_labels,
+from jaxloss._losses.sigmoid import (
+    asymmetric_loss,
+    sigmoid_binary_cross_entropy,
+    sigmoid_focal_loss,
 )
-from jaxloss._positives import Positives
+from jaxloss._losses.softmax import softmax_cross_entropy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "Axis",
+    "AxisName",
+    "Implementation",
+    "Input",
+    "LinearLogits",
+    "Options",
     "Positives",
+    "Reduction",
+    "SparseLabels",
+    "Statistic",
+    "asymmetric_loss",
     "binary_cross_entropy",
     "categorical_cross_entropy",
+    "clip_loss",
     "kl_divergence",
     "label_cross_entropy",
     "linear_sigmoid_cross_entropy",
@@ -30,5 +53,7 @@ __all__ = [
     "sigmoid_focal_loss",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
+    "softmax_focal_loss",
+    "softmax_js_divergence",
     "softmax_kl_divergence",
 ]

@@ -49,8 +49,9 @@ class Loss:
     per_example: bool = False
     has_kernel: bool = True
     invalid_label: float | None = None
-    reductions: tuple = ("none", "sum", "mean", "batchmean")
+    reductions: tuple = ("none", "sum", "mean", "batchmean", "weighted_mean")
     kernel_dtype: type = jnp.float32
+    is_linear: bool = False
 
     def on(self, implementation):
         if self.has_kernel:
@@ -82,6 +83,21 @@ def of_positives(definition, x, indices, **options):
     return definition(x, reference.dense(indices, x.shape[-1]), **options)
 
 
+def _label_values(indices):
+    return np.broadcast_to(np.linspace(0.25, 1, indices.shape[-1], dtype=np.float32), indices.shape)
+
+
+def _sparse(x, indices, **options):
+    indices = jnp.asarray(indices)
+    values = jnp.zeros_like(indices, np.float32) + jnp.expand_dims(_label_values(np.zeros(indices.shape[-1])), range(indices.ndim - 1))
+    return jaxloss.softmax_cross_entropy(x, jaxloss.SparseLabels(indices, values), **options)
+
+
+def _sparse_definition(x, indices, **options):
+    labels = reference.spread(indices, _label_values(indices), x.shape[-1])
+    return reference.softmax_dense(x, labels, **options)
+
+
 def _layer(depth):
     return np.random.default_rng(1).integers(-8, 8, size=(depth, 150)) / 64
 
@@ -93,9 +109,32 @@ def _linear(x, indices, **options):
 
 
 def _linear_definition(x, indices):
+    terms, slopes = _after_the_layer(partial(of_positives, reference.sigmoid), x, indices)
+    return terms.sum(-1), slopes
+
+
+def _on_linear_logits(function, x, y, **options):
+    x = jnp.asarray(x)
+    return function(jaxloss.LinearLogits(x, _layer(x.shape[-1]).astype(x.dtype)), y, **options)
+
+
+def _after_the_layer(definition, x, y):
     kernel = _layer(x.shape[-1])
-    terms, slopes = of_positives(reference.sigmoid, x @ kernel, indices)
-    return terms.sum(-1), slopes @ kernel.T
+    terms, slopes = definition(x @ kernel, y)
+    return terms, slopes @ kernel.T
+
+
+def behind_a_layer(loss):
+    """The same class loss, with its predictions as the features of `LinearLogits`."""
+    return dataclasses.replace(
+        loss,
+        name=f"linear_{loss.name}",
+        function=partial(_on_linear_logits, loss.function),
+        definition=partial(_after_the_layer, loss.definition),
+        draw_labels=lambda rng, shape: loss.draw_labels(rng, (*shape[:-1], 150)),
+        kernel_dtype=jnp.bfloat16,
+        is_linear=True,
+    )
 
 
 def _loss(name, function, definition, *draws, options=None, **traits):
@@ -125,14 +164,30 @@ LOSSES = [
            distribution, has_kernel=False),
     _class("kl", jaxloss.kl_divergence, reference.kl,
            lambda rng, shape: log_softmax(logits(rng, shape), -1), distribution, has_kernel=False,
-           invalid_label=None),
+           invalid_label=-1),
     _class("softmax", jaxloss.softmax_cross_entropy, reference.softmax_dense, logits, distribution),
     _class("integer", _integer, reference.softmax_integer, logits, class_indices),
     _class("distillation", jaxloss.softmax_kl_divergence, reference.softmax_kl, logits, logits,
            options={"temperature": 2.0}, invalid_label=None),
     _class("linear", _linear, _linear_definition, logits,
            lambda rng, shape: positive_indices(rng, (*shape[:-1], 150)), invalid_label=150,
-           reductions=("sum", "mean", "batchmean"), kernel_dtype=jnp.bfloat16),
+           reductions=("sum", "mean", "batchmean", "weighted_mean"), kernel_dtype=jnp.bfloat16,
+           is_linear=True),
+]
+LOSSES.append(behind_a_layer(next(loss for loss in LOSSES if loss.name == "integer")))
+
+# These share every step of the pipeline with one above, so they run only with the slow tests.
+MORE_LOSSES = [
+    _binary("asymmetric", jaxloss.asymmetric_loss, reference.asymmetric, logits, soft_labels),
+    _class("sparse", _sparse, _sparse_definition, logits, positive_indices, invalid_label=-2),
+    _class("softmax_focal", jaxloss.softmax_focal_loss, reference.softmax_focal, logits,
+           class_indices, options={"gamma": 1.5}),
+    _class("js", jaxloss.softmax_js_divergence, reference.softmax_js, logits, logits,
+           options={"beta": 0.3, "temperature": 2.0}, invalid_label=None),
+]
+MORE_LOSSES += [
+    behind_a_layer(loss) for loss in LOSSES + MORE_LOSSES
+    if loss.name in ("softmax", "distillation", "sparse", "softmax_focal", "js")
 ]
 
 # The same machinery with another formula or option.
@@ -145,6 +200,8 @@ VARIANTS = [
             options={"pos_weight": 3.0, "label_smoothing": 0.1}),
     _loss("bool_labels", _sigmoid, reference.sigmoid, logits,
           lambda rng, shape: rng.random(shape) < 0.3, options={"pos_weight": 3.0}),
+    _binary("asymmetric_roots", jaxloss.asymmetric_loss, reference.asymmetric, logits, soft_labels,
+            options={"gamma_positive": 0.5, "gamma_negative": 1.5, "margin": 0.0}),
     _binary("focal_root", jaxloss.sigmoid_focal_loss, reference.focal, logits, soft_labels,
             options={"gamma": 0.5}),
     _loss("focal_positives", partial(with_positives, jaxloss.sigmoid_focal_loss),
@@ -157,7 +214,7 @@ VARIANTS = [
 ]
 # fmt: on
 
-BY_NAME = {loss.name: loss for loss in LOSSES + VARIANTS}
+BY_NAME = {loss.name: loss for loss in LOSSES + MORE_LOSSES + VARIANTS}
 
 
 def over(losses, slow=()):
@@ -166,12 +223,15 @@ def over(losses, slow=()):
     return pytest.mark.parametrize("loss", losses, ids=lambda loss: loss.name)
 
 
+every_loss = over(LOSSES, slow=MORE_LOSSES)
+
+
 def assert_close(actual, expected, tolerance=None):
     """Equal to the precision of `actual`, relative to each entry or to the typical one."""
     tolerance = tolerance or {2: 1e-2, 4: 2e-5, 8: 1e-10}[np.dtype(actual.dtype).itemsize]
     expected = np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
-    finite = np.abs(expected[np.isfinite(expected)])
+    finite = np.abs(expected[np.isfinite(expected) & (expected != 0)])
     typical = finite.mean() if finite.size else 0
     np.testing.assert_allclose(wide(actual), expected, rtol=tolerance, atol=tolerance * typical)
 

@@ -1,20 +1,27 @@
 """Strict JAX settings, and the `implementation` fixture that runs one suite on every path."""
 
+import dataclasses
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 
 import jax
 import pytest
+from jax.experimental import io_callback
 
-from jaxloss import _hardware
+from jaxloss._backends.mosaic_gpu import hardware
+from jaxloss._core.backend import Target
+from jaxloss._pipeline import dispatch
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-HAS_HOPPER = _hardware.obstacle(forced=False) is None
+H100 = hardware.Gpu(hardware.HOPPER, 132, 227 * 1024)
+GPU = hardware.gpu_of(Target("cuda", hardware=tuple(jax.devices())))
+HAS_KERNELS = jax.__version_info__ >= (0, 11)
+HAS_HOPPER = HAS_KERNELS and GPU is not None and GPU.capability == hardware.HOPPER
 
 
 def pytest_collection_modifyitems(items):
@@ -23,53 +30,89 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_device(request):
-    """Most users have one, and XLA's fastest forms need that. Sharding tests see all eight."""
-    with pytest.MonkeyPatch.context() as patch:
-        if request.module.__name__ != "test_sharding":
-            patch.setattr(jax, "device_count", lambda: 1)
-        yield
-    jax.clear_caches()  # A trace remembers the count.
+@pytest.fixture
+def compile_as(monkeypatch):
+    """Has the backends build, for the CPU, what they would for another platform."""
+    target_of = dispatch.target_of
+
+    def set_platform(platform):
+        def disguised(*arguments):
+            return dataclasses.replace(target_of(*arguments), platform=platform)
+
+        monkeypatch.setattr(dispatch, "target_of", disguised)
+        jax.clear_caches()
+
+    yield set_platform
+    jax.clear_caches()
 
 
 @pytest.fixture
-def pretend_hopper(monkeypatch):
-    """Lets the kernels be traced on any machine."""
-    if jax.__version_info__ < (0, 11):
+def pretend_gpu(monkeypatch):
+    """Lets a program be lowered for a GPU that is not here: an H100, until this is called."""
+    if not HAS_KERNELS:
         pytest.skip("the kernels need JAX 0.11")
     if HAS_HOPPER:
         pytest.skip("the real GPU runs this")
-    monkeypatch.setattr(_hardware, "compute_capability", lambda: _hardware.HOPPER)
+
+    def pretend(**changes):
+        gpu = dataclasses.replace(H100, **changes)
+        monkeypatch.setattr(hardware, "gpu_of", lambda target: gpu if target.hardware else None)
+
+    pretend()
+    return pretend
 
 
 @pytest.fixture(
     params=[
         "xla",
+        pytest.param("xla-of-a-gpu", marks=pytest.mark.slow),
         pytest.param("interpreted", marks=pytest.mark.slow),
         pytest.param("gpu", marks=pytest.mark.gpu),
         pytest.param("gpu-default", marks=pytest.mark.gpu),
     ]
 )
 def path(request, monkeypatch):
+    if request.param == "xla-of-a-gpu":
+        request.getfixturevalue("compile_as")("cuda")
     if request.param != "interpreted":
         yield request.param
         return
-    request.getfixturevalue("pretend_hopper")
+    request.getfixturevalue("pretend_gpu")(multiprocessors=2)  # So that blocks take turns.
+    request.getfixturevalue("compile_as")("cuda")
     from jax.experimental.pallas import mosaic_gpu
 
-    monkeypatch.setattr("jaxloss._kernels.intrinsics.interpreted", True)
-    monkeypatch.setattr(_hardware, "multiprocessors", lambda: 1)  # So that blocks take turns.
+    monkeypatch.setattr("jaxloss._backends.mosaic_gpu.intrinsics.interpreted", True)
+    # The interpreter is made of ordered callbacks, which the primitive must then declare.
+    effects = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
+    result_types = dispatch.primitive.abstract_eval
+    monkeypatch.setattr(
+        dispatch.primitive, "abstract_eval", lambda *a, **k: (result_types(*a, **k)[0], effects)
+    )
     with mosaic_gpu.force_gpu_interpret_mode():
         yield request.param
 
 
 @pytest.fixture
 def implementation(path):
-    return {"xla": "xla", "gpu-default": None}.get(path, "mosaic_gpu")
+    return {"interpreted": "mosaic_gpu", "gpu": "mosaic_gpu", "gpu-default": None}.get(path, "xla")
 
 
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Cuts `LinearLogits` as finely as each backend can."""
+    for name in ("_BLOCK_BYTES", "_ROWS_BYTES"):
+        monkeypatch.setattr(f"jaxloss._backends.chunked.{name}", 2**14)
+        monkeypatch.setattr(f"jaxloss._backends.chunked._CPU{name}", 2**14)
+    monkeypatch.setattr("jaxloss._backends.chunked._MIN_FACTORED", 1)
+    monkeypatch.setattr("jaxloss._backends.chunked.walk._MIN_TAPERED", 8)
+    monkeypatch.setattr("jaxloss._backends.chunked.factored._MAX_EXAMPLES", 256)
+    monkeypatch.setattr("jaxloss._backends.mosaic_gpu.tensor_cores._BLOCK_BYTES", 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

@@ -38,7 +38,7 @@ def lowered(function, *arguments, platform="cuda"):
 
 
 @pytest.fixture
-def one_hopper(pretend_hopper):
+def one_hopper(pretend_gpu):
     yield
     jax.clear_caches()  # Traces made here assumed other hardware.
 

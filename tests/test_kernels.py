@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import reference
 from catalogue import BY_NAME, assert_close, assert_matches, value_and_gradient, wide
+from scipy.special import log_softmax
 
 import jaxloss
 
@@ -70,6 +71,16 @@ CASES = [
     Case("softmax_smooth", (131, 16), BF16, label_dtype=bool),
     Case("distillation", (259, 64), BF16, {"reduction": "none", "weights": (259,)}),
     Case("distillation", (130, 7), jnp.float16),
+    Case("integer_smooth_z", (131, 171), BF16, {"where": (131,), "class_weights": (171,)}),
+    Case("distillation", (129, 256), F32, {"reduction": "none"}),
+    Case("sparse", (3, 5003), BF16, {"where": (3,)}),
+    Case("sparse", (130, 9)),
+    Case("js", (3, 2049), BF16),
+    Case("softmax_focal", (3, 1000), BF16, {"class_weights": (1000,)}),
+    Case("asymmetric", (2, 777), BF16),
+    Case("integer", (100003, 365), BF16, {"where": (100003,)}, gpu_only=True),
+    Case("js", (9, 151936), BF16, gpu_only=True),
+    Case("sparse", (67, 50257), BF16, gpu_only=True),
     Case("integer", (100003, 150), BF16, {"where": (100003,)}, gpu_only=True),
     Case("distillation", (100003, 3), F32, gpu_only=True),
     Case("integer", (67, 21843), BF16, {"reduction": "none"}, gpu_only=True),
@@ -103,7 +114,7 @@ def test_awkward_shapes(case, path, implementation):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_lowers_for_cuda(case, pretend_hopper):
+def test_lowers_for_cuda(case, pretend_gpu):
     x, y, options = case.draw()
     function = partial(BY_NAME[case.loss].on("mosaic_gpu"), **options)
     step = jax.jit(lambda x, y: value_and_gradient(function, x, y))
@@ -118,6 +129,38 @@ def test_positives_with_padding_repeats_and_both_ends(slots, implementation):
     indices[0], indices[1, :4] = -1, [2499, 0, 0, -1][:slots]
     expected = BY_NAME["positives"].expected(x, indices, "sum")
     assert_matches(BY_NAME["positives"].on(implementation), x, indices, expected, reduction="sum")
+
+
+@pytest.mark.parametrize("slots", [0, 5, 40])
+def test_sparse_labels_with_padding_repeats_and_both_ends(slots, implementation):
+    rng = np.random.default_rng(7)
+    x, values = np.float32(rng.standard_normal((4, 2500))), rng.random((4, slots), np.float32)
+    indices = rng.integers(-1, 2500, (4, slots))
+    indices[0], indices[1, :4] = -1, [2499, 0, 0, -1][:slots]
+    terms, slopes = reference.softmax_dense(wide(x), reference.spread(indices, values, 2500))
+    values[0] = np.nan
+
+    def total(x, values):
+        labels = jaxloss.SparseLabels(indices, values)
+        return jaxloss.softmax_cross_entropy(x, labels, reduction="sum", implementation=implementation)
+
+    value, gradients = jax.jit(jax.value_and_grad(total, (0, 1)))(x, values)
+    assert_close(value, terms.sum())
+    assert_close(gradients[0], slopes)
+    surprises = -np.take_along_axis(log_softmax(wide(x), -1), indices, -1)
+    assert_close(gradients[1], np.where(indices < 0, 0, surprises))
+
+
+@on_every_path
+@pytest.mark.parametrize("name", ["softmax_smooth", "integer", "distillation"])
+def test_channels_first(name, path, implementation):
+    loss = BY_NAME[name]
+    x, y = loss.draw((3, 7, 11, 29), BF16)
+    keep = np.random.default_rng(8).random((3, 1, 11)) < 0.7
+    value, gradient = loss.expected(x, y, "none", where=keep)
+    x, y = (np.moveaxis(array, -1, 1) if array.ndim == 4 else array for array in (x, y))
+    expected = value, lambda cotangent: np.moveaxis(gradient(cotangent), -1, 1)
+    assert_matches(loss.on(implementation), x, y, expected, axis=1, where=keep)
 
 
 @pytest.mark.parametrize("name", ["softmax_smooth", "integer_smooth_z", "distillation"])

@@ -11,7 +11,6 @@ from catalogue import assert_close, wide
 from jax.test_util import check_grads
 
 import jaxloss
-from jaxloss._linear import xla
 
 
 def draw(examples, depth, classes, dtype, slots=4):
@@ -61,10 +60,9 @@ def test_value_and_all_gradients(shape, path, implementation):
 
 @pytest.mark.parametrize("depth", [8, 264])
 def test_chunks_that_overlap_count_each_class_once(depth, implementation, monkeypatch):
-    monkeypatch.setattr(xla, "_CHUNK_BYTES", 1)
-    monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)
+    monkeypatch.setattr("jaxloss._backends.chunked._CPU_BLOCK_BYTES", 1)
     if implementation == "mosaic_gpu":
-        monkeypatch.setattr("jaxloss._kernels.linear.chunk._CHUNK_BYTES", 1)
+        monkeypatch.setattr("jaxloss._backends.mosaic_gpu.tensor_cores._BLOCK_BYTES", 1)
     layer, indices = draw(6, depth, 301, jnp.bfloat16, slots=40)
     assert_matches_dense(layer, indices, implementation)
 
@@ -77,7 +75,7 @@ def test_float32_with_a_scalar_bias_and_learned_weights():
 
 @pytest.mark.slow
 def test_second_order_in_every_argument(x64, monkeypatch):
-    monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)
+    monkeypatch.setattr("jaxloss._backends.chunked._CPU_BLOCK_BYTES", 1)
     layer, indices = draw(3, 2, 130, np.float64)
     layer = jax.tree.map(wide, layer)
     check_grads(jax.jit(lambda layer: total(layer, indices)), (layer,), order=2)
@@ -145,7 +143,7 @@ def test_siglip(implementation):
 
 
 @pytest.mark.parametrize("depth", [128, 768])
-def test_lowers_for_cuda(depth, pretend_hopper):
+def test_lowers_for_cuda(depth, pretend_gpu):
     layer, indices = draw(200, depth, 333, jnp.bfloat16)
     step = jax.jit(jax.value_and_grad(partial(total, pos_weight=2.0, implementation="mosaic_gpu")))
     assert "mosaic_gpu" in step.trace(layer, indices).lower(lowering_platforms=("cuda",)).as_text()

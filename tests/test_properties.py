@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import LOSSES, VARIANTS, assert_close, assert_matches, over, value_and_gradient
+from catalogue import LOSSES, MORE_LOSSES, VARIANTS, every_loss, assert_close, assert_matches, over, value_and_gradient
 
 SHAPE = (3, 300)
 
@@ -19,7 +19,7 @@ def some_kept(rng, shape):
     return keep
 
 
-@over(LOSSES + VARIANTS)
+@over(LOSSES + MORE_LOSSES + VARIANTS)
 def test_terms_match_the_definition(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     reduction = loss.reductions[0]
@@ -27,7 +27,7 @@ def test_terms_match_the_definition(loss, implementation):
     assert_matches(loss.on(implementation), x, y, expected, reduction=reduction)
 
 
-@over(LOSSES)
+@every_loss
 def test_reductions_with_weights_and_a_mask(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     shared = {
@@ -42,7 +42,7 @@ def test_reductions_with_weights_and_a_mask(loss, implementation):
         assert_matches(loss.on(implementation), x, y, expected, **options, **shared)
 
 
-@over(LOSSES)
+@every_loss
 def test_masked_garbage_changes_no_value_or_gradient(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     weights = np.ones(loss.term_shape(SHAPE), np.float32)
@@ -63,20 +63,20 @@ def test_masked_garbage_changes_no_value_or_gradient(loss, implementation):
         assert not slopes[1:].any()
 
 
-@over(LOSSES)
-def test_nothing_kept_or_a_normalizer_of_zero_gives_zero(loss):
+@every_loss
+def test_nothing_kept_or_no_weight_gives_zero(loss):
     x, y = loss.draw(SHAPE)
     nothing = np.zeros(loss.term_shape(SHAPE), bool)
     for options in [
         {"reduction": "mean", "where": nothing},
-        {"reduction": "sum", "normalizer": np.zeros((), np.int32)},
+        {"reduction": "weighted_mean", "weights": np.zeros((), np.int32)},
     ]:
         value, gradient = value_and_gradient(loss.function, x, y, **options)
         assert value == 0
         assert not gradient.any()
 
 
-@over(LOSSES)
+@every_loss
 def test_empty_batch(loss, implementation):
     x, y = loss.draw((0, 5), implementation=implementation)
     expected = {"none": np.zeros(loss.term_shape(x.shape)), "sum": 0.0, "mean": np.nan}
@@ -86,7 +86,7 @@ def test_empty_batch(loss, implementation):
         assert gradient.shape == x.shape
 
 
-@over(LOSSES)
+@every_loss
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_gives_a_float32_loss(loss, dtype, implementation):
     if (loss.name, dtype, implementation) == ("linear", jnp.float16, "mosaic_gpu"):
@@ -95,15 +95,15 @@ def test_half_precision_gives_a_float32_loss(loss, dtype, implementation):
     assert_matches(loss.on(implementation), x, y, loss.expected(x, y, "sum"), reduction="sum")
 
 
-@over(LOSSES + VARIANTS)
+@over(LOSSES + MORE_LOSSES + VARIANTS)
 def test_float64_stays_float64(loss, x64):
     x, y = loss.draw((3, 7), np.float64)
     assert_matches(loss.function, x, y, loss.expected(x, y, "mean"), reduction="mean")
 
 
-@over(LOSSES)
+@every_loss
 def test_float32_stays_float32_with_x64_enabled(loss, path, implementation, x64):
-    if (loss.name, path) == ("linear", "interpreted"):
+    if loss.is_linear and path == "interpreted":
         pytest.skip("the interpreter's threads do not share the x64 setting")
     x, y = loss.draw(SHAPE, implementation=implementation)
     y = y.astype(np.int64) if y.dtype.kind == "i" else y
@@ -111,7 +111,7 @@ def test_float32_stays_float32_with_x64_enabled(loss, path, implementation, x64)
     assert_matches(loss.on(implementation), x, y, loss.expected(x, y, **options), **options)
 
 
-@over(LOSSES)
+@every_loss
 def test_lists_give_the_same_as_arrays(loss):
     x, y = loss.draw((2, 3))
     weights = np.full(loss.term_shape(x.shape), 2)
@@ -119,13 +119,13 @@ def test_lists_give_the_same_as_arrays(loss):
     assert_close(found, loss.expected(x, y, "sum", weights=2)[0])
 
 
-@over([loss for loss in LOSSES if loss.invalid_label is not None])
+@over([loss for loss in LOSSES + MORE_LOSSES if loss.invalid_label is not None])
 def test_invalid_label_raises_or_under_jit_poisons_its_example(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     y.reshape(3, -1)[1, 0] = loss.invalid_label
     function = loss.on(implementation)
     if implementation == "xla":
-        with pytest.raises(ValueError, match=rf"(labels|indices) must .* {loss.invalid_label}"):
+        with pytest.raises(ValueError, match=rf"(labels|indices|targets) must .* {loss.invalid_label}"):
             function(x, y, reduction="sum")
     value, gradient = value_and_gradient(function, x, y, reduction="sum")
     assert np.isnan(value)
@@ -133,7 +133,7 @@ def test_invalid_label_raises_or_under_jit_poisons_its_example(loss, implementat
     assert np.isfinite(gradient[::2]).all()
 
 
-@over(LOSSES)
+@every_loss
 def test_nan_prediction_gives_nan(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     x[1] = np.nan

@@ -13,7 +13,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._linear import xla
 
 SHAPE = (16, 24)
 DENSE = [loss for loss in LOSSES if loss.name != "linear"]
@@ -128,7 +127,7 @@ def test_many_positives_and_vmap_over_a_split_batch(mode):
     ids=str,
 )
 def test_last_layer(mode, rows, classes, monkeypatch):
-    monkeypatch.setattr(xla, "_CPU_CHUNK_BYTES", 1)  # Several chunks on each device.
+    monkeypatch.setattr("jaxloss._backends.chunked._CPU_BLOCK_BYTES", 1)  # Several chunks on each device.
     mesh, rng = make_mesh(mode), np.random.default_rng(14)
     layer = {"features": (16, 5), "kernel": (5, 2400), "bias": (2400,), "scale": ()}
     layer = {name: np.float32(rng.standard_normal(shape)) for name, shape in layer.items()}

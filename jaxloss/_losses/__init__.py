@@ -1,1 +1,1 @@
-"""The public losses: signature, documentation, argument checks and one call down."""
+"""A file for each family: public functions, forward definitions and gradient rules."""

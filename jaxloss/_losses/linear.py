@@ -1,19 +1,29 @@
-"""Sigmoid losses that include the last layer, so that its logits never reach memory."""
+"""Losses that are `LinearLogits` and another loss in one call."""
 
-import math
-from typing import Any, Literal
+from __future__ import annotations
 
+import dataclasses
+from functools import partial
+from typing import Literal
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss import _mesh, _reduction
-from jaxloss._inputs import arrays, values
-from jaxloss._inputs.entry import entry
-from jaxloss._linear.run import run
-from jaxloss._positives import Positives
-from jaxloss._types import AxisName, Implementation, Input
+from jaxloss._core import mesh
+from jaxloss._core.formula import Term
+from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.options import AxisName, Implementation, Input, Options, explains_options
+from jaxloss._core.sparse_labels import Positives
+from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
+from jaxloss._losses.sigmoid import SIGMOID
+from jaxloss._pipeline import arguments
+from jaxloss._pipeline.loss import compute
+
+_SIGMOID_OF_EACH_EXAMPLE = dataclasses.replace(SIGMOID, term=Term.SUM)
 
 
+@explains_options
 def linear_sigmoid_cross_entropy(
     features: Input,
     kernel: Input,
@@ -22,7 +32,7 @@ def linear_sigmoid_cross_entropy(
     bias: Input | None = None,
     scale: Input | None = None,
     pos_weight: Input | None = None,
-    reduction: Literal["sum", "mean", "batchmean"] = "mean",
+    reduction: Literal["sum", "mean", "batchmean", "weighted_mean"] = "mean",
     weights: Input | None = None,
     where: Input | None = None,
     normalizer: Input | None = None,
@@ -54,19 +64,19 @@ def linear_sigmoid_cross_entropy(
     if not isinstance(labels, Positives):
         raise TypeError(
             f"labels must be jaxloss.Positives(indices), but is {type(labels).__name__}. "
-            "For dense labels use sigmoid_binary_cross_entropy."
+            "For dense labels pass LinearLogits to sigmoid_binary_cross_entropy."
         )
-    return _linear_sigmoid_cross_entropy(
-        features=features,
-        kernel=kernel,
+    arguments.require_choice("reduction", reduction, ("sum", "mean", "batchmean", "weighted_mean"))
+    features = arguments.as_array("features", features)
+    if reduction == "batchmean" and jnp.ndim(features) == 1:
+        reduction = "mean"  # A lone feature vector is a batch of one.
+    return compute(
+        _SIGMOID_OF_EACH_EXAMPLE,
+        {"reduction": reduction, "weights": weights, "normalizer": normalizer},
+        logits=LinearLogits(features, kernel, bias=bias, scale=scale),
         labels=labels,
-        bias=bias,
-        scale=scale,
         pos_weight=pos_weight,
-        reduction=reduction,
-        weights=weights,
         where=where,
-        normalizer=normalizer,
         implementation=implementation,
     )
 
@@ -101,113 +111,86 @@ def siglip_loss(
         >>> print(f"{jaxloss.siglip_loss(jnp.eye(4), jnp.eye(4), scale=10.0, bias=-5.0):.4f}")
         0.0269
     """
-    return _siglip_loss(
-        images=image_embeddings,
-        texts=text_embeddings,
-        scale=scale,
-        bias=bias,
-        axis_name=axis_name,
-        implementation=implementation,
+    images, texts, own_text = _pairs(image_embeddings, text_embeddings, axis_name)
+    bias = arguments.scalar("bias", arguments.as_array("bias", bias))
+    return compute(
+        SIGMOID,
+        {"reduction": "batchmean", "implementation": implementation},
+        logits=LinearLogits(images, texts.T, scale=scale, bias=bias),
+        labels=Positives(own_text[:, None]),
+        ring_name=axis_name,
     )
 
 
-@entry
-def _linear_sigmoid_cross_entropy(
-    features: Any,
-    kernel: Any,
-    labels: Positives,
-    reduction: str,
-    weights: Any,
-    where: Any,
-    normalizer: Any,
-    implementation: str | None,
-    **layer: Any,
-) -> tuple[Array, values.Findings]:
-    values.require_choice("reduction", reduction, ("sum", "mean", "batchmean"))
-    features, kernel = (
-        arrays.predictions("features", features),
-        arrays.predictions("kernel", kernel),
-    )
-    if kernel.ndim != 2 or features.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(
-            "features must be [..., D] and kernel [D, C], as in Flax's Dense, "
-            f"but they have shapes {features.shape} and {kernel.shape}."
-        )
-    examples = features.shape[:-1]
-    weights = arrays.per_term(
-        "weights", arrays.real("weights", 1 if weights is None else weights), examples
-    )
-    keep = None if where is None else arrays.per_term("where", arrays.mask(where), examples)
-    indices, validity, findings = values.positives(
-        labels, (*examples, kernel.shape[1]), None if keep is None else keep[..., None]
-    )
-    operands, dtype, found = _layer(features, kernel, weights, **layer)
-    weights = weights.astype(dtype)
-    operands["poison"] = validity.astype(dtype)
-    if keep is not None:
-        operands["features"] = jnp.where(keep[..., None], features, 0)
-        indices, weights = jnp.where(keep[..., None], indices, -1), jnp.where(keep, weights, 0)
+def clip_loss(
+    image_embeddings: Input,
+    text_embeddings: Input,
+    *,
+    scale: Input,
+    axis_name: AxisName = None,
+    implementation: Implementation = None,
+) -> Array:
+    """CLIP's contrastive loss, without the matrix of all pairs.
 
-    factor = _reduction.scale(
-        reduction,
-        normalizer,
-        batch=examples[0] if examples else 1,
-        terms=examples,
-        axes=tuple(range(-len(examples), 0)),
-        keep=keep,
-        dtype=dtype,
-    )
-    weights = weights if factor is None else weights * factor
-    # One for each example, with the indices' sharding, or one for all.
-    weights = (
-        weights.reshape(())
-        if weights.size == 1
-        else weights + jnp.zeros_like(indices[..., 0], dtype)
-    )
-    loss = run(operands | {"positives": indices, "weights": weights}, dtype, implementation, ())
-    if math.prod(examples) == 0 and factor is not None:
-        loss *= factor.reshape(())  # No term carried it, and a mean over no terms is NaN.
-    return loss, findings | found
+    The mean of the image-to-text and the text-to-image cross-entropies of
+    `scale * (image @ text.T)`. It neither normalises the embeddings nor exponentiates `scale`.
+
+    Args:
+        image_embeddings: `[N, D]`.
+        text_embeddings: `[N, D]`. Row `i` is the only match of image `i`.
+        scale: A scalar.
+        axis_name: Inside `shard_map`, the mesh axis that the pairs are split over. The
+            result is then the loss of the global batch, on every device.
+
+    Returns:
+        A scalar.
+
+    Examples:
+        >>> print(f"{jaxloss.clip_loss(jnp.eye(4), jnp.eye(4), scale=2.0):.4f}")
+        0.3408
+    """
+    images, texts, own = _pairs(image_embeddings, text_embeddings, axis_name)
+    scale = arguments.as_array("scale", scale)
+    return _clip(images, texts, own, scale, mesh.as_shards(axis_name), implementation)
 
 
-@entry
-def _siglip_loss(
-    images: Any, texts: Any, scale: Any, bias: Any, axis_name: Any, implementation: str | None
-) -> tuple[Array, values.Findings]:
-    images = arrays.predictions("image_embeddings", images)
-    texts = arrays.predictions("text_embeddings", texts)
+@partial(jax.jit, static_argnums=(4, 5))
+def _clip(
+    images: Array,
+    texts: Array,
+    own: Array,
+    scale: Array,
+    shards: mesh.Shards,
+    implementation: Implementation,
+) -> Array:
+    dtype = (
+        images.dtype if images.dtype == texts.dtype else arguments.arithmetic_dtype([images, texts])
+    )
+    if images.shape[0] == 0:
+        return jnp.array(jnp.nan, arguments.arithmetic_dtype([images, texts]))
+
+    def choosing(sides: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        logits = LinearLogits(sides[0], lax.all_gather(sides[1], shards, tiled=True).T, scale=scale)
+        options: Options = {"reduction": "mean", "implementation": implementation}
+        return sides[::-1], softmax_cross_entropy_with_integer_labels(logits, own, **options)
+
+    # A loop, so that the two directions share their memory.
+    _, losses = lax.scan(choosing, (images.astype(dtype), texts.astype(dtype)), length=2)
+    return lax.pmean(losses.mean(), shards)
+
+
+def _pairs(image_embeddings: Input, text_embeddings: Input, axis_name: AxisName) -> list[Array]:
+    """Both sets of embeddings, and the index of each pair in the global batch."""
+    given = {"image_embeddings": image_embeddings, "text_embeddings": text_embeddings}
+    images, texts = (arguments.floats(k, arguments.as_array(k, v)) for k, v in given.items())
     if images.ndim != 2 or images.shape != texts.shape:
         raise ValueError(
             "image_embeddings and text_embeddings must both be [N, D], one row for each pair, "
             f"but they have shapes {images.shape} and {texts.shape}."
         )
-    scale, bias = arrays.scalar("scale", scale), arrays.scalar("bias", bias)
-    operands, dtype, _ = _layer(images, texts.T, scale=scale, bias=bias)
-    pairs, ring = len(images), _mesh.axis_names(axis_name)
-    if pairs == 0:
-        return jnp.array(jnp.nan, dtype), {}
-    own_text = _mesh.first_column(ring, pairs) + jnp.arange(pairs, dtype=jnp.int32)
-    share = 1 / (pairs * math.prod(map(lax.axis_size, ring)))
-    operands |= {"positives": own_text[:, None], "weights": jnp.array(share, dtype)}
-    return run(operands, dtype, implementation, ring), {}
-
-
-def _layer(
-    features: Array, kernel: Array, *others: Array, scale: Any, bias: Any, pos_weight: Any = None
-) -> tuple[dict[str, Array], Any, values.Findings]:
-    """The last layer's operands, the dtype of the arithmetic, and any invalid values."""
-    classes = kernel.shape[1:]
-    small = {} if scale is None else {"scale": arrays.scalar("scale", scale)}
-    for name, value in (("bias", bias), ("pos_weight", pos_weight)):
-        if value is not None:
-            small[name] = jnp.broadcast_to(
-                arrays.scalar_or_per_class(name, value, classes), classes
-            )
-    dtype = arrays.arithmetic_dtype([features, kernel, *others, *small.values()])
-    small = {name: value.astype(dtype) for name, value in small.items()}
-    findings: values.Findings = {}
-    if pos_weight is not None:
-        small["pos_weight"], findings = values.poisoned(
-            "pos_weight", small["pos_weight"], values.NOT_NEGATIVE
-        )
-    return {"features": features, "kernel": kernel} | small, dtype, findings
+    shards, count = mesh.as_shards(axis_name), images.shape[0]
+    # Without `check_vma`, not even a device's own index is known to vary.
+    first = mesh.first_index(count, shards)
+    if not mesh.varying_axes(first) <= mesh.varying_axes(images) & mesh.varying_axes(texts):
+        raise mesh.not_split_error(axis_name, "the embeddings", "the pairs")
+    return [images, texts, first + jnp.arange(count, dtype=jnp.int32)]

@@ -1,27 +1,45 @@
-"""PaddlePaddle's and Caffe2's cross-entropies on probabilities."""
+"""PaddlePaddle's and Caffe2's cross-entropies on probabilities.
 
-from collections.abc import Sequence
-from typing import Any
+Their floors flatten the value but not the gradient, which is why they need a rule.
+"""
+
+from __future__ import annotations
+
+from typing import Unpack
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._formulas import probabilities
-from jaxloss._inputs import arrays, values
-from jaxloss._inputs.entry import entry
-from jaxloss._terms import ClassTerms, ElementTerms
-from jaxloss._types import AxisName, Input, Reduction
+from jaxloss._core.domains import BINARY_LABEL, CLASS_MASS, ROUNDING, Domain
+from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile
+from jaxloss._core.numerics import at_least, log1p_unit, reciprocal
+from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
+from jaxloss._pipeline import arguments
+from jaxloss._pipeline.loss import compute
+
+PADDLE_LOG_FLOOR = -100.0
+PADDLE_VARIANCE_FLOOR = 1e-12
+CAFFE2_PROBABILITY_FLOOR = 1e-20
+
+_PROBABILITY = Domain(
+    "in [0, 1]", 0.0, 1.0, hint="If these are logits, use sigmoid_binary_cross_entropy."
+)
+_CLASS_PROBABILITY = Domain(
+    "in [0, 1]",
+    -ROUNDING,
+    1 + ROUNDING,
+    hint="If these are logits, use a softmax_cross_entropy loss.",
+)
 
 
+@explains_options
 def binary_cross_entropy(
     probs: Input,
     labels: Input,
     *,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
+    axis: Axis = None,
     where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Binary cross-entropy on probabilities, as PaddlePaddle's `bce_loss`.
 
@@ -41,28 +59,44 @@ def binary_cross_entropy(
         >>> print(f"{loss:g} {slope:g}")
         100 -1e+12
     """
-    return _binary_cross_entropy(
-        probs=probs,
-        labels=labels,
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-    )
+    return compute(_BINARY, **locals())
 
 
+def _binary_forward(probs: Array, labels: Array) -> Array:
+    # One logarithm and a series give both logs. The rarer outcome's probability is exact.
+    likely = probs > 0.5
+    rare = jnp.where(likely, 1 - probs, probs)
+    log_rare = jnp.where(rare == 0, -jnp.inf, jnp.log(jnp.where(rare == 0, 1.0, rare)))
+    log_rare = at_least(log_rare, PADDLE_LOG_FLOOR)
+    log_common = -log1p_unit(rare * reciprocal(1 - rare))
+    log_p, log_q = jnp.where(likely, log_common, log_rare), jnp.where(likely, log_rare, log_common)
+    y = labels.astype(probs.dtype)
+    return (y - 1) * log_q - y * log_p
+
+
+def _binary_rule(probs: Array, labels: Array) -> Array:
+    variance = at_least(probs * (1 - probs), PADDLE_VARIANCE_FLOOR)
+    return (probs - labels.astype(probs.dtype)) / variance
+
+
+_BINARY = Formula(
+    _binary_forward,
+    _binary_rule,
+    Term.ELEMENT,
+    {"probs": Operand(Role.ELEMENT, _PROBABILITY), "labels": Operand(Role.ELEMENT, BINARY_LABEL)},
+)
+
+
+@explains_options
 def label_cross_entropy(
     probs: Input,
     labels: Input,
     *,
     ignore_index: int | None = None,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
+    axis: Axis = -1,
     where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = -1,
     axis_name: AxisName = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Cross-entropy of class probabilities and integer labels, as Caffe2's `LabelCrossEntropy`.
 
@@ -72,7 +106,7 @@ def label_cross_entropy(
 
     Args:
         probs: In [0, 1], `[..., C]`.
-        labels: Integers in [0, C), `[...]` or `[..., 1]`.
+        labels: Class indices in [0, C), `[...]` or `[..., 1]`.
         ignore_index: Examples with this label are masked.
 
     Returns:
@@ -82,29 +116,39 @@ def label_cross_entropy(
         >>> print(f"{jaxloss.label_cross_entropy([0.25, 0.75], 0):.4f}")
         1.3863
     """
-    return _label_cross_entropy(
-        probs=probs,
-        labels=labels,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-        axis_name=axis_name,
-    )
+    return compute(_LABEL, **locals())
 
 
+def _label_forward(row: Row, labels: Array) -> tuple[Array, tuple[Array, Array]]:
+    own = row.at(labels)["probs"]
+    return _surprise(own), (labels, own)
+
+
+def _label_rule(tile: Tile, cotangent: Array, saved: tuple[Array, Array]) -> dict[str, Array]:
+    labels, own = saved
+    return {"probs": cotangent * jnp.where(tile["column"] == labels, _surprise_slope(own), 0.0)}
+
+
+_LABEL = Formula(
+    _label_forward,
+    _label_rule,
+    Term.ROW,
+    {
+        "probs": Operand(Role.ELEMENT, _CLASS_PROBABILITY),
+        "labels": Operand(Role.EXAMPLE, hint="For dense labels use categorical_cross_entropy."),
+    },
+)
+
+
+@explains_options
 def categorical_cross_entropy(
     probs: Input,
     labels: Input,
     *,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
+    axis: Axis = -1,
     where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = -1,
     axis_name: AxisName = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Cross-entropy of class probabilities and dense labels, as Caffe2's `CrossEntropy`.
 
@@ -121,16 +165,36 @@ def categorical_cross_entropy(
         >>> print(f"{jaxloss.categorical_cross_entropy([0.25, 0.75], [0.5, 0.5]):.4f}")
         0.8370
     """
-    return _categorical_cross_entropy(
-        probs=probs,
-        labels=labels,
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-        axis_name=axis_name,
-    )
+    return compute(_CATEGORICAL, **locals())
+
+
+def _categorical_forward(probs: Array, labels: Array) -> Array:
+    return labels.astype(probs.dtype) * _surprise(probs)
+
+
+def _categorical_rule(probs: Array, labels: Array) -> Array:
+    return labels.astype(probs.dtype) * _surprise_slope(probs)
+
+
+_CATEGORICAL = Formula(
+    _categorical_forward,
+    _categorical_rule,
+    Term.SUM,
+    {
+        "probs": Operand(Role.ELEMENT, _CLASS_PROBABILITY),
+        "labels": Operand(Role.ELEMENT, CLASS_MASS, hint="For indices use label_cross_entropy."),
+    },
+)
+
+
+def _surprise(probs: Array) -> Array:
+    return -jnp.log(at_least(probs, CAFFE2_PROBABILITY_FLOOR))
+
+
+def _surprise_slope(probs: Array) -> Array:
+    # The derivative of a quotient squares its divisor, and 1e-20 squared is 0 in float32.
+    lift = 2.0**40
+    return -lift / (lift * at_least(probs, CAFFE2_PROBABILITY_FLOOR))
 
 
 def make_two_class(probs: Input) -> Array:
@@ -147,40 +211,6 @@ def make_two_class(probs: Input) -> Array:
         [[0.75 0.25]
          [0.   1.  ]]
     """
-    return _make_two_class(probs=probs)
-
-
-@entry
-def _binary_cross_entropy(probs: Any, labels: Any, **options: Any) -> tuple[Array, values.Findings]:
-    probs = arrays.predictions("probs", probs)
-    terms = ElementTerms(probs, labels, implementation="xla", **options)
-    terms.check("probs", probs, values.PROBABILITY)
-    return terms.reduce(probabilities.binary)
-
-
-@entry
-def _label_cross_entropy(
-    probs: Any, labels: Any, ignore_index: int | None, **options: Any
-) -> tuple[Array, values.Findings]:
-    terms = ClassTerms(arrays.predictions("probs", probs), implementation="xla", **options)
-    terms.add_indices(labels, ignore_index, "For dense labels use categorical_cross_entropy.")
-    terms.check("probs", terms.operands["predictions"], values.CLASS_PROBABILITY)
-    return terms.reduce(probabilities.label, row=True)
-
-
-@entry
-def _categorical_cross_entropy(
-    probs: Any, labels: Any, **options: Any
-) -> tuple[Array, values.Findings]:
-    terms = ClassTerms(arrays.predictions("probs", probs), implementation="xla", **options)
-    labels = terms.add_dense("labels", "labels", labels, "For indices use label_cross_entropy.")
-    terms.check("labels", labels, values.CLASS_MASS)
-    terms.check("probs", terms.operands["predictions"], values.CLASS_PROBABILITY)
-    return terms.reduce(probabilities.categorical, row=False)
-
-
-@entry
-def _make_two_class(probs: Any) -> tuple[Array, values.Findings]:
-    p = arrays.predictions("probs", probs)
-    p = p.astype(arrays.arithmetic_dtype([p]))
-    return jnp.stack([1 - p, p], axis=-1), {}
+    p = arguments.floats("probs", arguments.as_array("probs", probs))
+    p = p.astype(arguments.arithmetic_dtype([p]))
+    return jnp.stack([1 - p, p], axis=-1)

@@ -1,35 +1,50 @@
-"""Losses on independent logits: binary and multi-label classification."""
+"""Losses on independent logits: binary and multi-label classification.
 
-import numbers
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+All of them rest on one exponential, `exp(-|x|)`, which cannot overflow. Nothing close to 1
+is ever subtracted from 1, so the tails keep their relative accuracy.
+"""
 
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Unpack
+
+import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._cotangent import watching_cotangent
-from jaxloss._formulas import sigmoid
-from jaxloss._inputs import arrays, values
-from jaxloss._inputs.entry import entry
-from jaxloss._positives import Positives
-from jaxloss._terms import ElementTerms
-from jaxloss._types import Implementation, Input, Reduction
+from jaxloss._core.domains import BINARY_LABEL, FRACTION, NOT_NEGATIVE
+from jaxloss._core.formula import Formula, Operand, Role, Term
+from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.numerics import (
+    at_least,
+    log1p_unit,
+    lowest,
+    power,
+    reciprocal,
+    surprise_per_miss,
+    times,
+)
+from jaxloss._core.options import Axis, Input, Options, explains_options
+from jaxloss._core.sparse_labels import Positives
+from jaxloss._pipeline.loss import compute
+
+_LOGITS_AND_LABELS = {
+    "logits": Operand(Role.LOGITS),
+    "labels": Operand(Role.ELEMENT, BINARY_LABEL),
+}
 
 
+@explains_options
 def sigmoid_binary_cross_entropy(
-    logits: Input,
+    logits: Input | LinearLogits,
     labels: Input | Positives,
     *,
     pos_weight: Input | None = None,
     label_smoothing: Input = 0.0,
     log_d_trick: bool = False,
     unjoined_lr_loss: bool = False,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
+    axis: Axis = None,
     where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = None,
-    implementation: Implementation = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Binary cross-entropy of `sigmoid(logits)`, accurate at any logit.
 
@@ -42,9 +57,11 @@ def sigmoid_binary_cross_entropy(
     Args:
         logits: Any shape.
         labels: In [0, 1], with the shape of `logits` or a scalar; or `Positives`.
-        pos_weight: Weight of the positive part: a scalar, or `[C]` for the last axis.
+        pos_weight: Weight of the positive part: a scalar, `[C]` for the last axis, or an
+            array of the logits' rank whose size-1 axes broadcast.
         label_smoothing: `s` in [0, 1] replaces `y` by `y * (1 - s) + s / 2`.
-        log_d_trick: Caffe2's non-saturating generator loss for GANs.
+        log_d_trick: Caffe2's loss for GANs. On label 0 it is minus the loss of label 1, so
+            a generator that maximises it does not saturate.
         unjoined_lr_loss: Caffe2's loss for delayed feedback, where every example is
             logged as a negative first and again as a positive if it converts.
 
@@ -61,34 +78,71 @@ def sigmoid_binary_cross_entropy(
         raise ValueError("log_d_trick and unjoined_lr_loss are different losses; choose one.")
     if pos_weight is not None and (log_d_trick or unjoined_lr_loss):
         raise ValueError("pos_weight cannot be combined with log_d_trick or unjoined_lr_loss.")
-    variant = sigmoid.log_d_trick if log_d_trick else sigmoid.unjoined
-    return _sigmoid_loss(
-        formula=variant if log_d_trick or unjoined_lr_loss else sigmoid.plain,
-        logits=logits,
-        labels=labels,
-        pos_weight=pos_weight,
-        smoothing=values.option("label_smoothing", label_smoothing, values.FRACTION, neutral=0),
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-        implementation=implementation,
-    )
+    return compute(SIGMOID, **locals())
 
 
+def _sigmoid_forward(
+    logits: Array, labels: Array, pos_weight: Array | None = None, **variant: Any
+) -> Array:
+    if labels.dtype != jnp.bool_ or variant:
+        return _fold(logits).mixture(*_shares(labels.astype(logits.dtype), pos_weight, **variant))
+    # With labels of 0 or 1 one softplus is left, at two thirds of the instructions.
+    loss = _fold(jnp.where(labels, -logits, logits)).softplus()
+    return loss if pos_weight is None else jnp.where(labels, times(pos_weight, loss), loss)
+
+
+def _sigmoid_rule(
+    logits: Array, labels: Array, pos_weight: Array | None = None, **variant: Any
+) -> Array:
+    if labels.dtype != jnp.bool_ or variant:
+        up, down, _ = _shares(labels.astype(logits.dtype), pos_weight, **variant)
+        return _fold(logits).mixture_slope(up, down)
+    slope = _fold(jnp.where(labels, -logits, logits)).sigmoid()
+    return jnp.where(labels, -slope if pos_weight is None else -pos_weight * slope, slope)
+
+
+def _shares(
+    yes: Array,
+    pos_weight: Array | None,
+    label_smoothing: Array | None = None,
+    log_d_trick: bool = False,
+    unjoined_lr_loss: bool = False,
+) -> tuple[Array, Array, Array | float]:
+    """How much a variant takes of `softplus(-x)`, of `softplus(x)`, and of both together."""
+    no = 1.0 - yes
+    if label_smoothing is not None:
+        yes, no = (y * (1.0 - label_smoothing) + label_smoothing * 0.5 for y in (yes, no))
+    if log_d_trick:
+        return yes - no, jnp.zeros_like(yes), yes - no
+    if unjoined_lr_loss:  # -y x = y softplus(-x) - y softplus(x)
+        return yes, no - yes, no
+    return (yes, no, 1.0) if pos_weight is None else (pos_weight * yes, no, pos_weight * yes + no)
+
+
+SIGMOID = Formula(
+    _sigmoid_forward,
+    _sigmoid_rule,
+    Term.ELEMENT,
+    _LOGITS_AND_LABELS
+    | {
+        "pos_weight": Operand(Role.CLASS, NOT_NEGATIVE),
+        "label_smoothing": Operand(Role.SCALAR, FRACTION, neutral=0),
+        "log_d_trick": Operand(Role.SETTING, neutral=False),
+        "unjoined_lr_loss": Operand(Role.SETTING, neutral=False),
+    },
+)
+
+
+@explains_options
 def sigmoid_focal_loss(
-    logits: Input,
+    logits: Input | LinearLogits,
     labels: Input | Positives,
     *,
     alpha: Input | None = None,
     gamma: Input = 2.0,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
+    axis: Axis = None,
     where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = None,
-    implementation: Implementation = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Sigmoid cross-entropy that turns away from easy examples.
 
@@ -99,9 +153,10 @@ def sigmoid_focal_loss(
     Args:
         logits: Any shape.
         labels: In [0, 1], with the shape of `logits` or a scalar; or `Positives`.
-        alpha: Share of the weight given to positives, in [0, 1]: a scalar, or `[C]` for
-            the last axis. None weighs both classes by 1.
-        gamma: At least 0: a scalar or `[C]`. 0 gives plain cross-entropy.
+        alpha: Share of the weight given to positives, in [0, 1]. None weighs both classes
+            by 1. A scalar, `[C]` for the last axis, or an array of the logits' rank whose
+            size-1 axes broadcast.
+        gamma: At least 0, and shaped as `alpha` may be. 0 gives plain cross-entropy.
 
     Returns:
         The shape of `logits`, less the axes that `reduction` runs over.
@@ -110,51 +165,180 @@ def sigmoid_focal_loss(
         >>> print(f"{jaxloss.sigmoid_focal_loss(0.0, 1, alpha=0.25):.5f}")
         0.04332
     """
-    gamma = values.option("gamma", gamma, values.NOT_NEGATIVE)
-    whole = isinstance(gamma, numbers.Real) and gamma in range(2, 9)
-    return _sigmoid_loss(
-        formula=_focal_with_power(gamma) if whole else sigmoid.focal,
-        logits=logits,
-        labels=labels,
-        alpha=values.option("alpha", alpha, values.FRACTION),
-        gamma=None if whole else gamma,
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-        implementation=implementation,
+    return compute(_FOCAL, **locals())
+
+
+def _focal_forward(
+    logits: Array, labels: Array, gamma: Array | int, alpha: Array | None = None
+) -> Array:
+    x, yes = _fold(logits), labels.astype(logits.dtype)
+    loss = _focus(x, yes, gamma)[0] * x.mixture(yes, 1.0 - yes, 1.0)
+    return loss if alpha is None else times(_balance(yes, alpha), loss)
+
+
+def _focal_rule(
+    logits: Array, labels: Array, gamma: Array | int, alpha: Array | None = None
+) -> Array:
+    x, yes = _fold(logits), labels.astype(logits.dtype)
+    focus, focus_slope = _focus(x, yes, gamma)
+    entropy, entropy_slope = x.mixture(yes, 1.0 - yes, 1.0), x.mixture_slope(yes, 1.0 - yes)
+    # Where the entropy is infinite, the focus has no slope.
+    slope = focus * entropy_slope + focus_slope * jnp.minimum(entropy, -lowest(entropy.dtype))
+    return slope if alpha is None else _balance(yes, alpha) * slope
+
+
+def _balance(yes: Array, alpha: Array) -> Array:
+    return alpha * yes + (1.0 - alpha) * (1.0 - yes)
+
+
+def _focus(x: _Folded, yes: Array, gamma: Array | int) -> tuple[Array, Array]:
+    """`(1 - p_t) ** gamma`, and its slope in the logit."""
+    right, wrong = x.sides(yes, 1.0 - yes)
+    miss = (wrong + right * x.tail) * x.likelier
+    lean = ((1.0 - yes) - yes) * x.likelier * x.likelier  # The slope of `miss`, over `x.tail`.
+    if isinstance(gamma, int):
+        lower_power = power(miss, gamma - 1)
+        return lower_power * miss, gamma * lower_power * (lean * x.tail)
+    vanished = miss <= 0
+    log_miss = jnp.log(jnp.where(vanished, 1.0, miss))
+    focus = jnp.where(vanished & (gamma != 0), 0.0, jnp.exp(gamma * log_miss))
+    # Dividing by a tiny `miss` would overflow in the second derivative.
+    return focus, gamma * focus * lean * jnp.exp(-x.distance - log_miss)
+
+
+_FOCAL = Formula(
+    _focal_forward,
+    _focal_rule,
+    Term.ELEMENT,
+    _LOGITS_AND_LABELS
+    | {
+        "alpha": Operand(Role.CLASS, FRACTION),
+        # A small whole power needs no logarithm.
+        "gamma": Operand(Role.CLASS, NOT_NEGATIVE, settings=range(2, 9)),
+    },
+)
+
+
+@explains_options
+def asymmetric_loss(
+    logits: Input | LinearLogits,
+    labels: Input | Positives,
+    *,
+    gamma_positive: Input = 0.0,
+    gamma_negative: Input = 4.0,
+    margin: Input = 0.05,
+    axis: Axis = None,
+    where: Input | None = None,
+    **options: Unpack[Options],
+) -> Array:
+    """A focal loss for multi-label data, which turns away from easy negatives the most.
+
+    One term is `-y * (1 - p) ** gamma_positive * log(p) - (1 - y) * m ** gamma_negative *
+    log(1 - m)`, where `p = sigmoid(x)` and `m = max(p - margin, 0)`. The gradient also flows
+    through the powers.
+
+    Args:
+        logits: Any shape.
+        labels: In [0, 1], with the shape of `logits` or a scalar; or `Positives`.
+        gamma_positive: A scalar, at least 0.
+        gamma_negative: A scalar, at least 0.
+        margin: A scalar in [0, 1]. A negative whose probability is below it costs nothing.
+
+    Returns:
+        The shape of `logits`, less the axes that `reduction` runs over.
+
+    Examples:
+        >>> print(*(f"{loss:.4f}" for loss in jaxloss.asymmetric_loss([0.0, 0.0, -4.0], [1, 0, 0])))
+        0.6931 0.0245 0.0000
+    """
+    return compute(_ASYMMETRIC, **locals())
+
+
+def _asymmetric_forward(logits: Array, labels: Array, **shape: Any) -> Array:
+    yes, ((positive, _), (negative, _)) = labels.astype(logits.dtype), _two_sides(logits, **shape)
+    return times(yes, positive) + times(1.0 - yes, negative)
+
+
+def _asymmetric_rule(logits: Array, labels: Array, **shape: Any) -> Array:
+    yes, ((_, positive), (_, negative)) = labels.astype(logits.dtype), _two_sides(logits, **shape)
+    return yes * positive + (1.0 - yes) * negative
+
+
+def _two_sides(
+    logits: Array, gamma_positive: Array | int, gamma_negative: Array | int, margin: Array
+) -> list[tuple[Array, Array]]:
+    """The loss and its slope for a label of 1, and for a label of 0."""
+    x = _fold(logits)
+    mirrored = x._replace(positive=~x.positive)
+    p, q, surprise = x.sigmoid(), mirrored.sigmoid(), mirrored.softplus()
+    focus, highest = power(q, gamma_positive), -lowest(logits.dtype)
+    is_plain = isinstance(gamma_positive, int) and gamma_positive == 0
+    growth = q if is_plain else q + gamma_positive * (p * jnp.minimum(surprise, highest))
+    positive = focus * surprise, -focus * growth
+
+    # `1 - m` comes from `q`, which is exact where `p` is nearly 1.
+    m, spared = at_least(p - margin, 0.0), at_least(q + margin, 1e-18)
+    inverse = reciprocal(spared)
+    surprise = jnp.where(m < 0.5, log1p_unit(jnp.minimum(m * inverse, 2.0)), -jnp.log(spared))
+    surprise, share = (
+        jnp.where(margin == 0, x.softplus(), surprise),
+        jnp.where(margin == 0, 1.0, q * inverse),
     )
+    if isinstance(gamma_negative, int) and gamma_negative > 1:
+        lower = power(m, gamma_negative - 1)
+        focus, of_focus = lower * m, lower * surprise
+    else:
+        focus = jnp.where(p < margin, 0.0, power(m, gamma_negative))
+        of_focus = focus * surprise_per_miss(surprise, m)
+    slope = p * (focus * share + gamma_negative * (q * jnp.minimum(of_focus, highest)))
+    return [positive, (focus * surprise, slope)]
 
 
-@cache  # The same object each time, or every call would compile again.
-def _focal_with_power(gamma: float) -> Callable[..., Any]:
-    return partial(sigmoid.focal, gamma=int(gamma))
+_GAMMA = Operand(Role.SCALAR, NOT_NEGATIVE, settings=range(9))
+_ASYMMETRIC = Formula(
+    _asymmetric_forward,
+    _asymmetric_rule,
+    Term.ELEMENT,
+    _LOGITS_AND_LABELS
+    | {
+        "gamma_positive": _GAMMA,
+        "gamma_negative": _GAMMA,
+        "margin": Operand(Role.SCALAR, FRACTION),
+    },
+)
 
 
-@watching_cotangent
-@entry
-def _sigmoid_loss(
-    formula: Callable[..., Any],
-    logits: Any,
-    labels: Any,
-    pos_weight: Any = None,
-    smoothing: Any = None,
-    alpha: Any = None,
-    gamma: Any = None,
-    **options: Any,
-) -> tuple[Array, values.Findings]:
-    terms = ElementTerms(
-        arrays.predictions("logits", logits), labels, takes_positives=True, **options
-    )
-    terms.add_scalar("smoothing", "label_smoothing", smoothing, values.FRACTION)
-    per_class = [
-        ("pos_weight", pos_weight, values.NOT_NEGATIVE),
-        ("alpha", alpha, values.FRACTION),
-        ("gamma", gamma, values.NOT_NEGATIVE),
-    ]
-    for name, value, domain in per_class:
-        if value is not None:
-            value = arrays.scalar_or_per_class(name, value, terms.shape)
-            terms.add_option(name, name, value, domain)
-    return terms.reduce(formula)
+class _Folded(NamedTuple):
+    """A logit, folded at zero."""
+
+    positive: Array
+    distance: Array
+    tail: Array  # exp(-distance)
+    likelier: Array  # The larger of the two probabilities.
+
+    def sides(self, up: Array, down: Array) -> tuple[Array, Array]:
+        """Sorts two weights into the one that the logit agrees with, and the other."""
+        return jnp.where(self.positive, up, down), jnp.where(self.positive, down, up)
+
+    def softplus(self) -> Array:
+        return log1p_unit(self.tail) + jnp.where(self.positive, self.distance, 0.0)
+
+    def sigmoid(self) -> Array:
+        return jnp.where(self.positive, 1.0, self.tail) * self.likelier
+
+    def mixture(self, up: Array, down: Array, both: Array | float) -> Array:
+        """`up * softplus(-x) + down * softplus(x)`, where `both` is `up + down`."""
+        return both * log1p_unit(self.tail) + times(self.sides(up, down)[1], self.distance)
+
+    def mixture_slope(self, up: Array, down: Array) -> Array:
+        right, wrong = self.sides(up, down)
+        outward = wrong - right * self.tail
+        return jnp.where(self.positive, outward, -outward) * self.likelier
+
+
+def _fold(logits: Array) -> _Folded:
+    # JAX differentiates abs at 0 as on the positive side. With every select on that side
+    # too, the formulas are one smooth branch there, and all their derivatives are right.
+    distance = jnp.abs(logits)
+    tail = jnp.exp(-distance)
+    return _Folded(logits >= 0, distance, tail, reciprocal(1.0 + tail))

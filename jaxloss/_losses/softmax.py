@@ -1,30 +1,50 @@
-"""Cross-entropy on logits that compete: one class for each example."""
+"""Softmax cross-entropy with soft labels.
 
-from collections.abc import Sequence
-from typing import Any
+The softmax denominator is kept as `1 + excess`, with the peak's 1 left out of the sum.
+A confident, correct example thus keeps its small loss and gradient.
+"""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Unpack
+
+import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._formulas import softmax
-from jaxloss._inputs import arrays, values
-from jaxloss._inputs.entry import entry
-from jaxloss._terms import ClassTerms
-from jaxloss._types import AxisName, Implementation, Input, Reduction
+from jaxloss._core.domains import CLASS_MASS, FRACTION
+from jaxloss._core.formula import (
+    Formula,
+    Operand,
+    Role,
+    Row,
+    Term,
+    Tile,
+    unmasked,
+)
+from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.numerics import at_least, log1p, times
+from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
+from jaxloss._core.sparse_labels import SparseLabels
+from jaxloss._pipeline.loss import compute
+
+WEIGHTS_AND_SMOOTHING = {
+    "class_weights": Operand(Role.CLASS),
+    "label_smoothing": Operand(Role.SCALAR, FRACTION, neutral=0),
+}
 
 
+@explains_options
 def softmax_cross_entropy(
-    logits: Input,
-    labels: Input,
+    logits: Input | LinearLogits,
+    labels: Input | SparseLabels,
+    axis: Axis = -1,
+    where: Input | None = None,
     *,
     class_weights: Input | None = None,
     label_smoothing: Input = 0.0,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
-    where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = -1,
     axis_name: AxisName = None,
-    implementation: Implementation = None,
+    **options: Unpack[Options],
 ) -> Array:
     """Softmax cross-entropy with dense labels.
 
@@ -33,8 +53,8 @@ def softmax_cross_entropy(
 
     Args:
         logits: `[..., C]`.
-        labels: At least 0, `[..., C]`. They need not sum to 1.
-        class_weights: `[C]`. They do not change the divisor of a mean.
+        labels: At least 0, `[..., C]`. They need not sum to 1. Or `SparseLabels`.
+        class_weights: `[C]`. They enter the divisor of `"weighted_mean"`, not of `"mean"`.
         label_smoothing: `s` in [0, 1] replaces `y` by `y * (1 - s) + s / C`, where `C`
             counts the unmasked classes.
 
@@ -46,98 +66,64 @@ def softmax_cross_entropy(
         >>> print(f"{jaxloss.softmax_cross_entropy(logits, [1, 0, 0]):.4f}")
         0.3133
     """
-    return _softmax_cross_entropy(
-        logits=logits,
-        labels=labels,
-        class_weights=class_weights,
-        smoothing=values.option("label_smoothing", label_smoothing, values.FRACTION, neutral=0),
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-        axis_name=axis_name,
-        implementation=implementation,
-    )
+    return compute(_DENSE, **locals())
 
 
-def softmax_cross_entropy_with_integer_labels(
-    logits: Input,
-    labels: Input,
-    *,
-    class_weights: Input | None = None,
-    label_smoothing: Input = 0.0,
-    ignore_index: int | None = None,
-    z_loss: Input = 0.0,
-    reduction: Reduction = "none",
-    weights: Input | None = None,
-    where: Input | None = None,
-    normalizer: Input | None = None,
-    axis: int | Sequence[int] | None = -1,
-    axis_name: AxisName = None,
-    implementation: Implementation = None,
-) -> Array:
-    """`softmax_cross_entropy` with one-hot labels, which are never built.
-
-    One term is `-log_softmax(x)[label] + z_loss * logsumexp(x) ** 2`.
-
-    Args:
-        logits: `[..., C]`.
-        labels: Integers in [0, C), `[...]` or `[..., 1]`. With a tuple `axis` they index
-            the flattened classes.
-        class_weights: `[C]`. They do not change the divisor of a mean.
-        label_smoothing: `s` in [0, 1] moves that share of the label evenly onto the
-            unmasked classes.
-        ignore_index: Examples with this label are masked.
-        z_loss: At least 0. Keeps the logits from drifting by pulling `logsumexp` to 0.
-
-    Returns:
-        One term for each example, or a scalar after a reduction.
-
-    Examples:
-        >>> loss = jaxloss.softmax_cross_entropy_with_integer_labels(
-        ...     jnp.zeros((3, 4)), [2, -100, 0], ignore_index=-100, reduction="mean"
-        ... )
-        >>> print(f"{loss:.4f}")
-        1.3863
-    """
-    return _softmax_cross_entropy_with_integer_labels(
-        logits=logits,
-        labels=labels,
-        class_weights=class_weights,
-        smoothing=values.option("label_smoothing", label_smoothing, values.FRACTION, neutral=0),
-        ignore_index=ignore_index,
-        z_loss=values.option("z_loss", z_loss, values.NOT_NEGATIVE, neutral=0),
-        reduction=reduction,
-        weights=weights,
-        where=where,
-        normalizer=normalizer,
-        axis=axis,
-        axis_name=axis_name,
-        implementation=implementation,
-    )
+class _DenseSaved(NamedTuple):
+    logits: Callable[[Tile], Array]  # Less their maximum.
+    labels: Callable[[Tile], Array]  # Smoothed and weighted.
+    mass: Array
+    excess: Array
 
 
-def _terms(logits: Any, class_weights: Any, smoothing: Any, **options: Any) -> ClassTerms:
-    terms = ClassTerms(arrays.predictions("logits", logits), **options)
-    terms.add_class_weights(class_weights)
-    terms.add_scalar("smoothing", "label_smoothing", smoothing, values.FRACTION)
-    return terms
+def _dense_forward(row: Row, label_smoothing: Array | None = None) -> tuple[Array, _DenseSaved]:
+    _, (logits,) = row.centred("logits")
+    share = None if label_smoothing is None else share_of_each_class(row, label_smoothing)
+
+    def labels(tile: Tile) -> Array:
+        y = tile["labels"].astype(tile["logits"].dtype)
+        if label_smoothing is not None and share is not None:
+            y = y * (1.0 - label_smoothing) + share
+        return unmasked(tile, y * tile.get("class_weights", 1.0))
+
+    def summands(tile: Tile) -> dict[str, Array]:
+        x, y = logits(tile), labels(tile)
+        # 1 at the peak and 0 in the tail. A step would count twice, or never, a logit that
+        # XLA computes anew for each sum and rounds differently.
+        peak = jnp.minimum(jnp.maximum(4.0 * x + 2.0, 0.0), 1.0)
+        return {"rest": jnp.exp(x) - peak, "peaks": peak, "mass": y, "gap": times(y, -x)}
+
+    sums = row.sum(summands)
+    excess = at_least(sums["rest"] + (sums["peaks"] - 1.0), 0.0)
+    loss = sums["gap"] + sums["mass"] * log1p(excess)
+    return loss, _DenseSaved(logits, labels, sums["mass"], excess)
 
 
-@entry
-def _softmax_cross_entropy(labels: Any, **arguments: Any) -> tuple[Array, values.Findings]:
-    terms = _terms(**arguments)
-    hint = "For indices use softmax_cross_entropy_with_integer_labels."
-    terms.check("labels", terms.add_dense("labels", "labels", labels, hint), values.CLASS_MASS)
-    return terms.reduce(softmax.dense_labels, row=True)
+def _dense_rule(tile: Tile, cotangent: Array, saved: _DenseSaved) -> dict[str, Array]:
+    y = saved.labels(tile)
+    surplus = (saved.mass * jnp.exp(saved.logits(tile)) - y) - y * saved.excess
+    return {"logits": surplus * (cotangent / (1.0 + saved.excess))}
 
 
-@entry
-def _softmax_cross_entropy_with_integer_labels(
-    labels: Any, ignore_index: int | None, z_loss: Any, **arguments: Any
-) -> tuple[Array, values.Findings]:
-    terms = _terms(**arguments)
-    terms.add_indices(labels, ignore_index, "For dense labels use softmax_cross_entropy.")
-    terms.add_scalar("z_loss", "z_loss", z_loss, values.NOT_NEGATIVE)
-    return terms.reduce(softmax.integer_labels, row=True)
+_DENSE = Formula(
+    _dense_forward,
+    _dense_rule,
+    Term.ROW,
+    {
+        "logits": Operand(Role.LOGITS),
+        "labels": Operand(
+            Role.ELEMENT,
+            CLASS_MASS,
+            hint="For indices use softmax_cross_entropy_with_integer_labels.",
+        ),
+    }
+    | WEIGHTS_AND_SMOOTHING,
+)
+
+
+def share_of_each_class(row: Row, smoothing: Array) -> Array:
+    """Smoothing spreads over the unmasked classes, as if the others were sliced away."""
+    if "class_mask" not in row.names:
+        return smoothing * (1 / max(row.size, 1))
+    kept = row.sum(lambda tile: {"kept": tile["class_mask"].astype(smoothing.dtype)})["kept"]
+    return smoothing / at_least(kept, 1.0)

@@ -1,0 +1,138 @@
+"""`Matmuls` as XLA's own, for a formula with one label."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxloss._backends.chunked.epilogue import Epilogue, StoringMatmuls
+from jaxloss._core.job import Job, Operands
+from jaxloss._core.mesh import varying, varying_axes
+from jaxloss._core.numerics import ceil_div, padded, round_up
+
+_ROUND = 128
+
+
+def contract(job: Job, subscripts: str, a: Array, b: Array, dtype: np.dtype, result: Any) -> Array:
+    """A matmul in `dtype`. It sums in the job's, and rounds only if `result` is `dtype`."""
+    into = result if result == dtype else job.dtype
+    precision = job.matmul_precision or "default"
+    return jnp.einsum(
+        subscripts,
+        a.astype(dtype),
+        b.astype(dtype),
+        precision=precision,
+        preferred_element_type=into,
+    )
+
+
+@dataclasses.dataclass
+class PlainMatmuls(StoringMatmuls):
+    job: Job
+    dtype: np.dtype
+    # How many products are built at once.
+    products: int
+    # An accelerator wants round sizes, and a class's column in one piece. For a CPU, the copy
+    # that this takes costs more than it saves.
+    is_accelerated: bool
+    depth_unit: int = 1
+    skips_examples: bool = False
+
+    def unit(self, depth: int) -> int:
+        return _ROUND if self.is_accelerated else 1
+
+    def stored_bytes(self, has_gradient: bool) -> float:
+        return self.dtype.itemsize
+
+    def matrix(self, kernel: Array, depth: int, width: int) -> Array:
+        matrix = padded(kernel, depth, width).astype(self.dtype)
+        return matrix.T if self.is_accelerated else matrix
+
+    def columns(self, matrix: Array, classes: Array) -> Array:
+        if self.is_accelerated:
+            return super().columns(matrix, classes)
+        return jnp.take(matrix, classes, axis=1, mode="clip").T
+
+    def types(self, epilogue: Epilogue, inputs: Operands, wanted: set[str]) -> dict[str, Any]:
+        examples = len(inputs["features"])
+        pieces = ceil_div(epilogue.width, self._piece(epilogue, examples))
+        found = dict.fromkeys(
+            epilogue.sum_names(), ShapeDtypeStruct((pieces, examples), self.job.dtype)
+        )
+        return found | (
+            {"saved": ShapeDtypeStruct((examples, epilogue.width), self.dtype)} if wanted else {}
+        )
+
+    def sweep(self, epilogue: Epilogue, inputs: Operands, outputs: dict[str, Any]) -> Operands:
+        size = self._piece(epilogue, len(inputs["features"]))
+
+        def step(width: int, piece: Any, arrays: Operands) -> Operands:
+            cut = partial(lax.dynamic_slice_in_dim, start_index=piece * size, slice_size=width)
+            tile = {name: inputs[name][:, None] for name in epilogue.names}
+            tile |= {name: cut(inputs[name])[None] for name in epilogue.per_class}
+            tile |= {"class_mask": tile["class_mask"] != 0} if "class_mask" in tile else {}
+            products = contract(
+                self.job,
+                f"bd,{self._axes}->bc",
+                inputs["features"],
+                cut(inputs["matrix"], axis=self._axes.index("c")),
+                self.dtype,
+                self.job.dtype,
+            )
+            hits = inputs["indices"] - piece * size == jnp.arange(width, dtype=jnp.int32)[None]
+            stored, summands = epilogue.apply(products, tile, hits)
+            summands = {k: jnp.broadcast_to(v, products.shape) for k, v in summands.items()}
+            sums = self._reduced(summands)
+            if "prediction" in arrays:
+                sums["prediction"] = (summands["peak"].argmax(1) + piece * size).astype(
+                    self.job.dtype
+                )
+            found = {name: arrays[name].at[piece].set(value) for name, value in sums.items()}
+            if "saved" in arrays:
+                found["saved"] = lax.dynamic_update_slice_in_dim(
+                    arrays["saved"], stored.astype(self.dtype), piece * size, 1
+                )
+            return found
+
+        def every_piece(arrays: Operands) -> Operands:
+            count, left_over = divmod(epilogue.width, size)
+            arrays = lax.fori_loop(jnp.int32(0), jnp.int32(count), partial(step, size), arrays)
+            return step(left_over, jnp.int32(count), arrays) if left_over else arrays
+
+        if isinstance(outputs["peak"], Array):
+            return lax.cond(inputs["live"][0] > 0, every_piece, dict, outputs)
+        devices = varying_axes(*inputs.values())
+        return every_piece(
+            {k: varying(jnp.empty(v.shape, v.dtype), devices) for k, v in outputs.items()}
+        )
+
+    def times_matrix(self, stored: Array, inputs: Operands) -> Array:
+        return contract(
+            self.job, f"bc,{self._axes}->bd", stored, inputs["matrix"], self.dtype, self.job.dtype
+        )
+
+    def over_examples(self, left: Array, stored: Array, inputs: Operands, result: Any) -> Array:
+        product = contract(self.job, "bd,bc->dc", left, stored, self.dtype, self.job.dtype)
+        return result + product if isinstance(result, Array) else product
+
+    @property
+    def _axes(self) -> str:
+        return "cd" if self.is_accelerated else "dc"
+
+    def _reduced(self, summands: Operands) -> Operands:
+        if not self.is_accelerated:
+            return {k: v.max(1) if k == "peak" else v.sum(1) for k, v in summands.items()}
+
+        # A GPU would read the products once for the maximum and again for the sums.
+        def merged(a: Operands, b: Operands) -> Operands:
+            return {k: jnp.maximum(a[k], b[k]) if k == "peak" else a[k] + b[k] for k in a}
+
+        start = {k: self.job.dtype.type(-np.inf if k == "peak" else 0) for k in summands}
+        return lax.reduce(summands, start, merged, (1,))
+
+    def _piece(self, epilogue: Epilogue, examples: int) -> int:
+        pieces = ceil_div(epilogue.width * examples, self.products)
+        return round_up(ceil_div(epilogue.width, pieces), self.unit(1))

@@ -1,0 +1,140 @@
+"""Pallas kernels for NVIDIA's Hopper GPUs: which jobs they take, and where they win.
+
+Pallas is imported only when a kernel is used, because that takes a second.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jaxloss._backends import chunked, xla
+from jaxloss._backends.chunked import factored
+from jaxloss._backends.mosaic_gpu import geometry, hardware, tensor_cores
+from jaxloss._core.backend import Target
+from jaxloss._core.formula import Role
+from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, linear_sides
+
+IMPLEMENTATION = "mosaic_gpu"
+
+_OLDEST_JAX = (0, 11)
+_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# Below these sizes a launch costs more than the kernel saves.
+_MIN_ELEMENTS = 2**24
+_MIN_ELEMENTS_IN_SHORT_ROWS = 2**22
+_MIN_WIDTH = 2048
+_MIN_SIDE = 64  # The tensor cores pad examples and classes to this, at least.
+
+
+def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
+    gpu = hardware.gpu_of(target) or hardware.ANY_HOPPER
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"the kernels need JAX 0.11 or newer, and this is {jax.__version__}"
+    if target.platform != "cuda":
+        return "the kernels need an NVIDIA GPU, and this program is not compiled for one"
+    if gpu.capability < hardware.HOPPER:
+        found = ".".join(map(str, gpu.capability))
+        return f"the kernels need compute capability 9.0 or more, and this GPU has {found}"
+    if target.devices > 1:
+        return "under auto mesh axes XLA would gather its inputs; use explicit axes or shard_map"
+    if job.formula.predictions != "logits":
+        return "only the losses on logits have kernels"
+    if not all(isinstance(size, int) for value in operands.values() for size in value.shape):
+        return "the kernels need static shapes"
+    floats = [v.dtype for v in operands.values() if jnp.issubdtype(v.dtype, jnp.floating)]
+    if others := [dtype for dtype in (job.dtype, *floats) if dtype not in _FLOATS]:
+        return f"the kernels take float32, bfloat16 and float16, not {others[0]}"
+    if linear_sides(operands):
+        obstacle = tensor_cores.unsupported(job, operands, gpu)
+        # Failing that, the row kernel can take the blocks that XLA's matmuls make.
+        return obstacle and (
+            _unsupported_shape(job, _a_block(job, operands), gpu) if job.by_row else obstacle
+        )
+    return _unsupported_shape(job, operands, gpu)
+
+
+def _unsupported_shape(job: Job, operands: Operands, gpu: hardware.Gpu) -> str | None:
+    logits, width = operands["logits"], _row_width(job, operands)
+    if job.class_shards:
+        return "the row kernel needs all of an example's classes on one device"
+    if job.by_row and geometry.row_cut(job, operands, gpu) is None:
+        return f"a row of {width} classes does not fit in this GPU's shared memory"
+    end_to_end = width % geometry.LINE or width < geometry.MIN_WIDTH
+    largest_index = logits.size if end_to_end else max(width, logits.size // width)
+    if largest_index > geometry.MAX_INDEX:
+        return f"the kernels index in 32 bits, too few for shape {logits.shape}"
+    return None
+
+
+def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
+    gpu = hardware.gpu_of(target)
+    if gpu is None or gpu.capability != hardware.HOPPER:  # No other has been measured.
+        return False
+    if linear_sides(operands):
+        *examples, classes = job.shape(operands)
+        is_large = math.prod(examples) * classes >= _MIN_ELEMENTS
+        if tensor_cores.unsupported(job, operands, gpu):
+            return is_large and classes >= geometry.MIN_LONG_ROW
+        is_whole = wanted == factored.written(operands, wanted)
+        return is_large and is_whole and min(math.prod(examples), classes) >= _MIN_SIDE
+    logits, width = operands["logits"], _row_width(job, operands)
+    if job.is_fusable or wanted != _written(job, operands, wanted):
+        return False
+    if job.by_row and geometry.short_rows_team(job, operands, gpu):
+        return logits.size >= _MIN_ELEMENTS_IN_SHORT_ROWS
+    if logits.size < _MIN_ELEMENTS or job.class_axis != -1:
+        return False
+    if job.by_row:
+        return width >= geometry.MIN_LONG_ROW
+    # XLA fuses the two passes of the `custom_vjp` into one. A kernel is one pass only if
+    # the gradient is written early, or not at all.
+    is_one_pass = LOSS in wanted and (
+        len(wanted) > 1 or job.result_type(LOSS, job.dtype, operands).size == 1
+    )
+    return width >= _MIN_WIDTH and -1 in job.sum_axes and (is_one_pass or INDICES in operands)
+
+
+def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
+    from jaxloss._backends.mosaic_gpu import elementwise, rows
+
+    gpu = hardware.gpu_of(target) or hardware.ANY_HOPPER
+    if linear_sides(operands) and tensor_cores.unsupported(job, operands, gpu):
+        return chunked.in_blocks(partial(_dense_block, target), job, operands, wanted, target)
+    if linear_sides(operands):
+        return tensor_cores.evaluate(job, operands, wanted, gpu)
+    if not (wanted := _written(job, operands, wanted)):
+        return {}
+    if job.by_row:
+        return rows.evaluate(job, operands, wanted, gpu)
+    return elementwise.evaluate(job, operands, wanted)
+
+
+def _dense_block(target: Target, job: Job, operands: Operands, wanted: Wanted) -> Operands:
+    found = evaluate(job, operands, wanted, target)
+    missing = {name: dtype for name, dtype in wanted.items() if name not in found}
+    return {
+        name: value
+        for name, value in (xla.evaluate(job, operands, missing, target) | found).items()
+        if name in wanted
+    }
+
+
+def _a_block(job: Job, operands: Operands) -> Operands:
+    """The operands of one example, as the row kernel would get them from `LinearLogits`."""
+    row = jnp.zeros((1, job.shape(operands)[-1]), job.dtype)
+    dense = {name: row.astype(value.dtype) for name, value in operands.items() if job.in_tile(name)}
+    return dense | dict.fromkeys(linear_sides(operands), row)
+
+
+def _written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
+    """What a kernel can write. An elementwise rule has a slope for the predictions alone."""
+    logits = [k for k in wanted if job.role(k) is Role.LOGITS] if job.by_row else ["logits"]
+    return {name: dtype for name, dtype in wanted.items() if name not in operands or name in logits}
+
+
+def _row_width(job: Job, operands: Operands) -> int:
+    shape = operands["logits"].shape
+    if job.by_row:
+        return shape[job.class_axis]
+    return math.prod(shape[len(shape) - geometry.column_axes(job, operands) :])

@@ -1,0 +1,242 @@
+"""Runs a row formula on a row held in shared memory: one read, one write.
+
+A long row is split over the blocks of a cluster, which exchange their maxima and sums
+through each other's shared memory. Many short rows go to `short_rows` instead.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxloss._backends.mosaic_gpu import geometry, short_rows
+from jaxloss._backends.mosaic_gpu.cluster import Mailbox
+from jaxloss._backends.mosaic_gpu.hardware import Gpu
+from jaxloss._backends.mosaic_gpu.launch import Refs, launch
+from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
+from jaxloss._core.formula import Row, Tile
+from jaxloss._core.job import INDICES, LOSS, VALUES, Job, Operands, Wanted
+from jaxloss._core.mesh import pick_each
+from jaxloss._core.numerics import lowest, padded, round_up
+
+_LISTED = "gradient of the listed classes"
+
+
+def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands:
+    gradients = {name: dtype for name, dtype in wanted.items() if name in operands}
+    axis, classes = job.class_axis, operands["logits"].shape[job.class_axis]
+    if team := geometry.short_rows_team(job, operands, gpu):
+        found = short_rows.terms_and_gradients(
+            job, job.with_dense_labels(operands), gradients, team
+        )
+    else:
+        last = dataclasses.replace(job, class_axis=-1)
+        moved = {name: jnp.moveaxis(value, axis, -1) for name, value in operands.items()}
+        found = _launch(last, _padded(last, moved), gradients, classes, gpu)
+        found = {name: jnp.moveaxis(value, -1, axis) for name, value in found.items()}
+    return found | {LOSS: found[LOSS].sum(job.sum_axes, keepdims=True)}
+
+
+def _padded(job: Job, operands: Operands) -> Operands:
+    """Widens rows that are too narrow for a tile with masked classes."""
+    shape = operands["logits"].shape
+    if shape[-1] >= geometry.MIN_WIDTH:
+        return operands
+    operands = {"class_mask": jnp.ones((1,) * (len(shape) - 1) + shape[-1:], bool)} | operands
+    padding = [(0, 0)] * (len(shape) - 1) + [(0, geometry.MIN_WIDTH - shape[-1])]
+    return {k: jnp.pad(v, padding) if job.in_tile(k) else v for k, v in operands.items()}
+
+
+def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu) -> Operands:
+    shape = operands["logits"].shape
+    cut = geometry.row_cut(job, operands, gpu)
+    assert cut is not None
+    operands = operands | _listed(job, operands, classes)
+    table = Table(job, operands, 1, cut)
+    staged, values = geometry.staged(job, operands), (LOSS, *job.statistics)
+
+    def rows(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
+        tiles = RowTiles(table, refs, index, lax.axis_index("block") if cut.blocks > 1 else 0)
+        per_row = tiles.per_row()
+        keep = per_row.pop("where", None)
+
+        def work() -> Operands:
+            row = _ResidentRow(tiles, scratch, staged, classes)
+            found, gradients = job.row_terms(row, per_row)
+            if wanted:
+                row.write({name: outputs[name] for name in wanted}, gradients)
+            for name in wanted.keys() & {"logits"} if INDICES in refs else ():
+                for span, tile in row.listed():
+                    outputs[_LISTED][index, pl.ds(span.start, span.size)] = gradients(tile)[name]
+            return found
+
+        def skip() -> Operands:
+            for name in sorted(wanted):
+                tiles.clear(outputs[name])
+            return dict.fromkeys(values, jnp.float32(0))
+
+        for name, value in (work() if keep is None else lax.cond(keep, work, skip)).items():
+            outputs[name][index] = value
+
+    types = dict.fromkeys(values, jax.ShapeDtypeStruct((table.rows,), job.dtype))
+    types |= {name: table.output(dtype) for name, dtype in wanted.items()}
+    if INDICES in operands and wanted:
+        types[_LISTED] = jax.ShapeDtypeStruct((table.rows, operands[INDICES].shape[-1]), job.dtype)
+    scratch: Refs = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
+    scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
+    if cut.blocks > 1:
+        scratch |= Mailbox.scratch(cut.blocks)
+    found = launch(
+        rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks
+    )
+    if _LISTED in found:
+        indices = jnp.where(operands.get("where", True), operands[INDICES], -1)
+        indices = jnp.broadcast_to(indices, (*shape[:-1], indices.shape[-1])).reshape(
+            table.rows, -1
+        )
+        at = found["logits"].reshape(table.rows, -1).at[jnp.arange(table.rows)[:, None], indices]
+        listed = found.pop(_LISTED).astype(wanted["logits"])
+        found["logits"] = at.set(listed, mode="drop", wrap_negative_indices=False)
+    return {name: value.reshape(*shape[:-1], -1)[..., :classes] for name, value in found.items()}
+
+
+def _listed(job: Job, operands: Operands, classes: int) -> Operands:
+    """`SparseLabels` as whole tiles of their own, which list each class once, and its operands."""
+    if INDICES not in operands:
+        return {}
+    examples, slots = operands["logits"].shape[:-1], operands[INDICES].shape[-1]
+    indices, values = (jnp.broadcast_to(operands[k], (*examples, slots)) for k in (INDICES, VALUES))
+    is_same, is_earlier = (
+        indices[..., None] == indices[..., None, :],
+        np.tri(slots, k=-1, dtype=np.float32),
+    )
+    summands = values[..., None, :].astype(job.dtype), jnp.broadcast_to(is_earlier, is_same.shape)
+    values, repeats = jnp.where(is_same[None], jnp.stack(jnp.broadcast_arrays(*summands)), 0.0).sum(
+        -1
+    )
+    is_used = (repeats == 0) & (indices >= 0) & (indices < classes)
+    parts = {
+        f"labels.{k}": pick_each(v, indices, ()) for k, v in operands.items() if job.in_tile(k)
+    }
+    parts |= {
+        INDICES: jnp.where(is_used, indices + 1, 0),
+        VALUES: jnp.where(is_used, jnp.maximum(values, 0.0), 0.0),
+    }
+    width = round_up(slots, geometry.LANES)
+    parts = {
+        k: padded(v if k == INDICES else v.astype(job.dtype), *examples, width)
+        for k, v in parts.items()
+    }
+    return parts | {INDICES: parts[INDICES] - 1}
+
+
+class _ResidentRow(Row):
+    """A `Row` whose interior is copied to shared memory, and whose edges sit in registers."""
+
+    def __init__(self, tiles: RowTiles, scratch: Refs, staged: list[str], classes: int):
+        self._tiles, self._scratch, self._staged = tiles, scratch, staged
+        self.names, self.size = frozenset(tiles.table.per_column), classes
+        share = Span(tiles.start, tiles.cut.length, tiles.cut.vector)
+        for name in staged:
+            plgpu.copy_gmem_to_smem(
+                tiles.window(tiles.refs[name], share),
+                scratch[name],
+                scratch["loaded"],
+                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            )
+        self._edges = [(span, self._tile(span)) for span in tiles.edges()]
+        self._arrived = False
+        self._mailbox = Mailbox(scratch, tiles.block) if tiles.cut.blocks > 1 else None
+
+    def max(self, of: Callable[[Tile], Operands]) -> Operands:
+        return self._reduce(lambda _, tile: of(tile), jnp.maximum, jnp.max, lowest(jnp.float32))
+
+    def sum(self, of: Callable[[Tile], Operands]) -> Operands:
+        found = self._reduce(
+            lambda span, tile: jax.tree.map(span.counted, of(tile)), jnp.add, jnp.sum, 0.0
+        )
+        for span, tile in self.listed():
+            without = of(tile | {"labels": span.filled(0.0)})
+            for name, value in of(tile).items():
+                is_changed = (tile["column"] >= 0) & (value != without[name])
+                found[name] += jnp.where(is_changed, value - without[name], 0.0).sum()
+        return found
+
+    def listed(self) -> list[tuple[Span, Tile]]:
+        """The tiles of `SparseLabels`. All other tiles have labels of 0."""
+        refs, found = self._tiles.refs, []
+        for start in range(0, refs[INDICES].shape[1] if INDICES in refs else 0, geometry.LANES):
+            span = Span(start, geometry.LANES, 1)
+            parts = {"column": INDICES, "labels": VALUES} | {k: f"labels.{k}" for k in self.names}
+            windows = {
+                k: refs[v].at[self._tiles.row, pl.ds(start, span.size)] for k, v in parts.items()
+            }
+            tile = {
+                k: plgpu.load(v, layout=span.layout, optimized=False) for k, v in windows.items()
+            }
+            found.append((span, tile | {k: tile[k] != 0 for k in tile.keys() & {"class_mask"}}))
+        return found
+
+    def at(self, index: Array) -> Tile:
+        column = jnp.minimum(jnp.maximum(index, 0), self.size - 1)
+        return {name: self._tiles.element(name, column) for name in sorted(self.names)}
+
+    def write(self, destinations: Refs, of: Callable[[Tile], Operands]) -> None:
+        def write_tile(span: Span, tile: Tile) -> None:
+            values = of(tile)
+            for name, ref in destinations.items():
+                self._tiles.store(ref, span, values[name])
+
+        pl.loop(0, self._tiles.steps)(lambda step: write_tile(*self._step(step)))
+        for span, tile in self._edges:
+            pl.when(self._tiles.block == 0)(functools.partial(write_tile, span, tile))
+
+    def _reduce(
+        self, of: Callable, combine: Callable, collapse: Callable, start: float
+    ) -> Operands:
+        if not self._arrived:
+            plgpu.barrier_wait(self._scratch["loaded"])
+            self._arrived = True
+
+        def step(index: Array, carried: Operands) -> Operands:
+            return jax.tree.map(combine, carried, of(*self._step(index)))
+
+        # The loop's carry is shaped like a tile's values; their loads are dead code.
+        span, tile = self._step(0)
+        found = {name: span.filled(start) for name in of(span, tile)}
+        found = lax.fori_loop(0, self._tiles.steps, step, found)
+        found = jax.tree.map(collapse, found)
+        if self._edges:
+            edges = jax.tree.map(
+                lambda a, b: collapse(combine(a, b)), *(of(*e) for e in self._edges)
+            )
+            owned = self._tiles.block == 0
+            found = jax.tree.map(lambda a, b: combine(a, jnp.where(owned, b, start)), found, edges)
+        return self._mailbox.reduce(found, combine) if self._mailbox else found
+
+    def _step(self, step: Any) -> tuple[Span, Tile]:
+        span = self._tiles.span(step)
+        # The mask changes nothing, but proves to the compiler that wide loads are aligned.
+        window = pl.ds((span.start - self._tiles.start) & -geometry.LINE, span.size)
+        held = {
+            name: plgpu.load(self._scratch[name].at[window], layout=span.layout)
+            for name in self._staged
+        }
+        return span, self._tile(span, held)
+
+    def _tile(self, span: Span, held: Operands | None = None) -> Tile:
+        stored = dict(held or {})
+        stored |= {
+            name: self._tiles.fetch(name, span) for name in sorted(self.names - stored.keys())
+        }
+        tile = {name: self._tiles.decoded(name, value) for name, value in stored.items()}
+        if INDICES in self._tiles.refs:
+            tile["labels"] = span.filled(0.0)
+        return tile | {"column": span.columns()}

@@ -1,0 +1,28 @@
+"""`LinearLogits` on Hopper's tensor cores, as the `Matmuls` of `chunked.factored`."""
+
+from jaxloss._backends.chunked import factored
+from jaxloss._backends.mosaic_gpu.hardware import HOPPER, Gpu
+from jaxloss._core.job import Job, Operands, Wanted
+
+_NARROW = 256  # Up to this depth, a warpgroup's registers hold a whole row of the gradient.
+_BLOCK_BYTES = 1184 * 2**20  # Few, large blocks spare passes over the sums of the gradients.
+
+
+def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
+    if gpu.capability != HOPPER:
+        return "the tensor-core kernels need compute capability 9.0 exactly"
+    if obstacle := factored.unsupported(job, operands):
+        return f"the tensor-core kernels cannot take {obstacle}"
+    dtypes = {str(operands[f"logits.{part}"].dtype) for part in ("features", "kernel")}
+    if others := dtypes - {"bfloat16"}:
+        return f"the tensor-core kernel takes bfloat16, not {' and '.join(sorted(others))}"
+    return None
+
+
+def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands:
+    from jaxloss._backends.mosaic_gpu.tensor_cores import narrow, wide
+
+    is_narrow = operands["logits.features"].shape[-1] <= _NARROW
+    matmuls = narrow.Narrow() if is_narrow else wide.Wide(gpu.multiprocessors // 2)
+    wanted = factored.written(operands, wanted)
+    return factored.evaluate(matmuls, _BLOCK_BYTES, job, operands, wanted) if wanted else {}

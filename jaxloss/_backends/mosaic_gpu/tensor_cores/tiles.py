@@ -1,0 +1,31 @@
+"""The tiles that the tensor-core kernels work in."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxloss._core.numerics import padded, round_up
+
+TILE = 64  # The rows of one tensor-core instruction.
+LAYOUT = plgpu.Layout.WGMMA
+
+
+def as_matrix(kernel: Array, depth: int) -> Array:
+    """`kernel.T`. A copy needs whole groups of 8 rows, and reads zeros past the last."""
+    # Otherwise XLA transposes the whole kernel before a loop over its parts.
+    kernel = with_layout_constraint(kernel, Layout((0, 1)))
+    return padded(kernel.T, round_up(kernel.shape[1], 8), depth)
+
+
+def turned(ref: Any, turn: bool = True) -> Any:
+    return ref.transpose((1, 0)) if turn else ref
+
+
+def swizzled(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Any:
+    line = 128 // jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)

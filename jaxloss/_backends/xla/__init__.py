@@ -1,0 +1,80 @@
+"""Runs any formula on dense operands as plain `jax.numpy`, on any device."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._backends.xla import workarounds
+from jaxloss._backends.xla.rows import WholeRows
+from jaxloss._core.backend import Target
+from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides, masked, weighed
+from jaxloss._core.mesh import sum_to
+from jaxloss._core.numerics import poison
+
+IMPLEMENTATION = "xla"
+
+
+def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
+    return "it takes logits as an array" if linear_sides(operands) else None
+
+
+def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
+    return True
+
+
+def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
+    decode = _differentiable if target.platform is None else _decoded
+    found = _by_rule(job, decode(job, operands), target)
+    found = {name: found[name] for name in wanted if name in found}
+    found |= {name: sum_to(found[name], operands[name]) for name in found if name in operands}
+
+    def loss(moving: Operands) -> Array:
+        return _by_rule(job, _differentiable(job, operands | moving), Target(None))[LOSS]
+
+    # The operands that a rule leaves out have no floor and no tail to lose.
+    if others := {name: operands[name].astype(job.dtype) for name in wanted if name not in found}:
+        total, pull_back = jax.vjp(loss, others)
+        found |= pull_back(operands["cotangent"] + jnp.zeros_like(total))[0]
+    return found
+
+
+def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
+    """The loss, and every gradient that the rule gives. XLA drops those that nothing reads."""
+    if not job.by_row:
+
+        def terms(part: Operands) -> Operands:
+            return {LOSS: weighed(job.element_terms(part), part)}
+
+        gradient = job.element_gradient(workarounds.recomputed(job, operands, target))
+        found = workarounds.fused_sums(terms, operands, job.sum_axes, target)
+        return found | {job.formula.predictions: gradient}
+    row = WholeRows(job, operands, target)
+    per_example = {name: value for name, value in operands.items() if name not in row.names}
+    found, gradients = job.row_terms(row, per_example)
+    return found | {LOSS: found[LOSS].sum(job.sum_axes, keepdims=True)} | gradients(row.tile)
+
+
+def _decoded(job: Job, operands: Operands) -> Operands:
+    return {k: job.decoded(k, v) for k, v in job.with_dense_labels(operands).items()}
+
+
+def _differentiable(job: Job, operands: Operands) -> Operands:
+    """`_decoded`, at the price of some selects, in a form that autodiff gets right."""
+    operands = job.with_dense_labels(operands)
+    decoded = _decoded(job, operands)
+    for name, value in operands.items():
+        if decoded[name].dtype != job.dtype or name == "cotangent":
+            continue
+        # Masking only the terms would leave 0 * NaN in a derivative. 0.5 is in every domain.
+        masks = operands if job.in_tile(name) or not job.by_row else _per_example(operands)
+        value = decoded[name] = masked(value.astype(job.dtype), masks, 0.5)
+        if domain := job.domain(name):  # A label on a bound keeps its whole derivative.
+            still = lax.stop_gradient(value)
+            decoded[name] = domain.admit(still) + (value - still) * poison(
+                domain.contains(still), still
+            )
+    return decoded
+
+
+def _per_example(operands: Operands) -> Operands:
+    return {name: value for name, value in operands.items() if name != "class_mask"}

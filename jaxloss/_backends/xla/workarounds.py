@@ -1,0 +1,94 @@
+"""Every trick that steers XLA's fusion, with its cause and what it buys.
+
+None changes more than the order of a sum. None is differentiated either: a target without
+a platform gets none of them. The figures are for value and gradient, on JAX 0.11.2.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._core.backend import Target
+from jaxloss._core.job import Job, Operands
+
+_CPU_RUN = 32  # XLA splits any longer sum, and then does not fuse it.
+_SCATTERED = 64  # In narrower rows a CPU compares faster than it scatters.
+
+
+def recomputed(job: Job, operands: Operands, target: Target) -> Operands:
+    """The operands of an elementwise gradient, so that XLA does not know them for the value's.
+
+    A CPU would write their common exponential to memory. Computing it twice is 1.9× as fast on
+    a large sigmoid.
+    """
+    if target.platform != "cpu":
+        return operands
+    full = (job.dtype, job.shape(operands))
+    return {k: _disguised(v) if (v.dtype, v.shape) == full else v for k, v in operands.items()}
+
+
+def fused_sums(
+    of: Callable[[Operands], Operands], operands: Operands, axes: Sequence[int], target: Target
+) -> Operands:
+    """Sums over `axes` of each array in `of(operands)`, which must be elementwise."""
+    terms = of(operands)
+    is_whole = target.devices == 1 and all(_has_static_size(t) for t in terms.values())
+    if target.platform == "cpu" and is_whole and -1 in axes:
+        terms = _cpu_runs(of, operands)
+    elif target.platform == "cpu":
+        terms = jax.tree.map(_fenced, terms)
+    return {name: value.sum(axes, keepdims=True) for name, value in terms.items()}
+
+
+def stores_rows(job: Job, operands: Operands, target: Target) -> bool:
+    """Whether to set one class of each row by a scatter, and then sum the rows from memory.
+
+    A CPU keeps a row's exponentials for the gradient anyway, and this spares it a comparison
+    for each: 1.3× on softmax.
+    """
+    rows = operands[job.formula.predictions]
+    is_wide = _has_static_size(rows) and rows.shape[job.class_axis] >= _SCATTERED
+    return target.platform == "cpu" and target.devices == 1 and is_wide and not job.class_shards
+
+
+def _fenced(terms: Array) -> Array:
+    """A select, which changes nothing.
+
+    A CPU hands a sum to a library, together with the arithmetic before it, and writes each
+    input of that arithmetic to memory. The library has no select, so this stops it there:
+    4× on sigmoid, also when the user writes the sum.
+    """
+    return jnp.where(terms == terms, terms, jnp.nan)
+
+
+def _cpu_runs(of: Callable[[Operands], Operands], operands: Operands) -> Operands:
+    """Shortens the last axis by sums that the library does not recognise.
+
+    The terms then never reach memory: 1.7× on a large sigmoid, and 4× on distillation.
+    The operands are sliced first, because XLA writes terms that are sliced afterwards.
+    """
+    width = max(value.shape[-1] for value in operands.values())
+    even = width if width < _CPU_RUN else width - width % _CPU_RUN
+
+    def between(start: int, stop: int) -> Operands:
+        part = {k: v[..., start:stop] if v.shape[-1] == width else v for k, v in operands.items()}
+        return jax.tree.map(sums_of_runs, of(part))
+
+    def sums_of_runs(terms: Array) -> Array:
+        runs = terms.reshape(*terms.shape[:-1], -1, min(terms.shape[-1], _CPU_RUN))
+        sums = lax.reduce(runs, runs.dtype.type(0), lambda a, b: a + _disguised(b), (terms.ndim,))
+        return _fenced(sums).sum(-1, keepdims=True)
+
+    found = between(0, even)
+    return found if even == width else jax.tree.map(jnp.add, found, between(even, width))
+
+
+def _disguised(array: Array) -> Array:
+    bits = lax.bitcast_convert_type(array, f"int{8 * array.itemsize}")
+    return lax.bitcast_convert_type(bits | bits, array.dtype)
+
+
+def _has_static_size(array: Array) -> bool:
+    return isinstance(array.size, int) and array.size > 0

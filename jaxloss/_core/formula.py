@@ -1,0 +1,174 @@
+"""How a loss is written down: a forward definition, a gradient rule, and its operands."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._core.domains import Domain
+from jaxloss._core.numerics import lowest
+
+
+class Role(enum.Enum):
+    """What an operand has one value for. Its shape, sharding and tiling follow from this."""
+
+    LOGITS = "one for each element, as an array or as `LinearLogits`"
+    ELEMENT = "one for each element"
+    CLASS = "one for each class"
+    EXAMPLE = "one class index for each example"
+    SCALAR = "one for all"
+    SETTING = "a Python value that shapes the program"
+
+
+class Term(enum.Enum):
+    """What one entry of the unreduced loss is."""
+
+    ELEMENT = "one element"
+    SUM = "an example's sum of independent elements"
+    ROW = "a function of all the classes of an example"
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    role: Role
+    # Any other value raises an error, or under `jit` reaches the formula as NaN.
+    domain: Domain | None = None
+    # A plain number that changes nothing. The formula then does not get the operand.
+    neutral: float | None = None
+    # Whole numbers that the formula gets as Python ints, because it has a shortcut for them.
+    settings: Container[int] = ()
+    # Advice for a user whose array has the wrong shape or dtype.
+    hint: str = ""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """The mathematics of a loss, in plain `jax.numpy`. XLA and the kernels both run it.
+
+    For `Term.ELEMENT` and `Term.SUM`, `forward` and `rule` both take the operands by name.
+    One gives each element's loss, and the other its slope in the predictions.
+
+    For `Term.ROW`, `forward(row, **others)` reads the operands that have a class axis through
+    a `Row`. It returns the terms, and what it saves for `rule(tile, cotangent, saved)`. That
+    returns the gradients of one tile by name.
+
+    Autodiff of `forward` gives the gradients that `rule` does not.
+    """
+
+    forward: Callable[..., Any]
+    rule: Callable[..., Any]
+    term: Term
+    # The first operand is the predictions.
+    operands: Mapping[str, Operand]
+    # What `forward` can also give for each example, in `saved.statistics`. Each comes with
+    # the formula whose terms it equals, for its gradient, or with None if it is a class index.
+    statistics: Mapping[str, "Formula | None"] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"{self.forward.__module__}.{self.forward.__name__}"
+
+    @property
+    def predictions(self) -> str:
+        return next(iter(self.operands))
+
+    @property
+    def takes_logits(self) -> bool:
+        return self.operands[self.predictions].role is Role.LOGITS
+
+
+# Some classes of each operand that has a class axis. "column" holds their indices, and
+# "class_mask", if it is there, whether they count.
+Tile = dict[str, Array]
+
+
+class Row(Protocol):
+    """All the classes of an example.
+
+    Under XLA a tile is the whole array. In a kernel each `max` and `sum` is one sweep over
+    the tiles of a row.
+    """
+
+    names: frozenset[str]
+    size: int
+
+    def max(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
+        """Maxima over the classes, no lower than `numerics.lowest`. They carry no gradient."""
+
+    def sum(self, of: Callable[[Tile], dict[str, Array]]) -> dict[str, Array]:
+        """Sums over the classes."""
+
+    def at(self, index: Array) -> Tile:
+        """The operands at one class. An index out of range reads the nearest class."""
+
+    def replaced(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
+        """A tile of `values`, with one class set to `by`."""
+        return jnp.where(tile["column"] == index, by, values)
+
+    def centred(self, *names: str) -> tuple[list[Array], list[Callable[[Tile], Array]]]:
+        """For each of these logits its maximum, and a function that subtracts it from a tile.
+
+        Masked classes become -inf, and `inf - inf` is 0.
+        """
+
+        def centring(name: str) -> Callable[[Tile], Array]:
+            # Under a peak of +inf, a second step down sends the finite logits to -inf. A
+            # select for each element would be slower.
+            peak, is_infinite = peaks[name], peaks[name] == jnp.inf
+            finite = jnp.minimum(peak, -lowest(peak.dtype))
+            further = jnp.where(is_infinite, finite, 0.0)
+            ceiling = jnp.where(is_infinite, jnp.zeros_like(peak), jnp.inf)
+            return lambda tile: jnp.minimum((logits_of(tile, name) - finite) - further, ceiling)
+
+        peaks = self.max(lambda tile: {name: logits_of(tile, name) for name in names})
+        return [peaks[name] for name in names], [centring(name) for name in names]
+
+    def argmax(self, peak: Array) -> Array:
+        """The first class whose logit is `peak`."""
+
+        def negated(tile: Tile) -> dict[str, Array]:
+            column = tile["column"].astype(peak.dtype)
+            return {"first": jnp.where(logits_of(tile) < peak, -jnp.inf, -column)}
+
+        first = -self.max(negated)["first"]
+        return jnp.where(first < self.size, first, 0.0)
+
+
+def unmasked(tile: Tile, value: Array, otherwise: float = 0) -> Array:
+    """`value`, with `otherwise` in the classes that do not count."""
+    return jnp.where(tile["class_mask"], value, otherwise) if "class_mask" in tile else value
+
+
+def logits_of(tile: Tile, name: str = "logits") -> Array:
+    return unmasked(tile, tile[name], -jnp.inf)
+
+
+def class_weights_of(tile: Tile) -> Array:
+    return unmasked(tile, tile.get("class_weights", jnp.ones_like(tile["logits"])))
+
+
+class OneLabel(NamedTuple):
+    """The gradient of a softmax loss with one label, as `forward` saves it for `one_label_rule`.
+
+    It is `of_others * others`, with `at_label` at the label, less `share` of each class weight.
+    Only `others` has a class axis, so a matmul can store it before the row's sums are known.
+    For that, no summand of `forward` may depend on an earlier sum.
+    """
+
+    row: Row
+    labels: Array
+    others: Callable[[Tile], Array]
+    of_others: Array
+    at_label: Array
+    share: Array | None = None
+    statistics: Mapping[str, Array] = {}
+
+
+def one_label_rule(tile: Tile, cotangent: Array, saved: OneLabel) -> dict[str, Array]:
+    elsewhere = (cotangent * saved.of_others) * saved.others(tile)
+    gradient = saved.row.replaced(tile, elsewhere, saved.labels, cotangent * saved.at_label)
+    if saved.share is not None:
+        gradient -= (cotangent * saved.share) * class_weights_of(tile)
+    return {"logits": gradient}

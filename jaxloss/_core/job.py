@@ -1,0 +1,212 @@
+"""One loss to compute, as a backend gets it.
+
+Its arrays travel beside it in a dict. All have the rank of the predictions, with size 1
+where they broadcast. Besides the formula's own operands, the dict may hold:
+
+- `"weights"`, `"where"` and `"valid"`, which weigh a term, mask it, or make it NaN;
+- `"class_mask"`, which masks classes within an example;
+- `"cotangent"`, which broadcasts to the loss. The gradients are its pullback.
+
+Sparse labels and `LinearLogits` come in parts, such as `"labels.indices"` and `"logits.bias"`.
+The last axis of sparse labels and of features is their own, and a kernel is `[..., D, C]`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jaxloss._core.domains import POSITIVE, Domain
+from jaxloss._core.formula import Formula, Role, Row, Term, Tile, unmasked
+from jaxloss._core.mesh import Shards
+from jaxloss._core.numerics import poison, times
+from jaxloss._core.sparse_labels import dense
+
+Shape = tuple[int, ...]
+Operands = dict[str, Array]
+# The dtype of each result that is asked for: LOSS, a statistic, or an operand's gradient.
+Wanted = dict[str, np.dtype]
+
+LOSS = "loss"
+INDICES, VALUES = "labels.indices", "labels.values"
+_NOT_NUMBERS = ("where", "valid", "class_mask", INDICES)
+_PER_CLASS = (Role.LOGITS, Role.ELEMENT, Role.CLASS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    formula: Formula
+    settings: tuple[tuple[str, Any], ...]
+    # Of the arithmetic.
+    dtype: np.dtype
+    # Axes count from the end, so that `vmap` can add axes in front.
+    sum_axes: tuple[int, ...]
+    class_axis: int
+    # Set only for `Term.ROW`, whose maxima and sums then reach across devices.
+    class_shards: Shards
+    implementation: str | None
+    matmul_precision: Any
+    # Whether XLA could fuse the predictions' last operation into the loss. A hint for speed.
+    is_fusable: bool = False
+
+    @property
+    def by_row(self) -> bool:
+        return self.formula.term is Term.ROW
+
+    @property
+    def statistics(self) -> tuple[str, ...]:
+        return dict(self.settings).get("statistics", ())
+
+    def lead(self, names: Iterable[str]) -> str:
+        """The operand that has every example: the predictions, or else their features."""
+        name = self.formula.predictions
+        return name if name in names else f"{name}.features"
+
+    def shape(self, operands: Operands) -> Shape:
+        """Of the predictions, whether or not they exist as an array."""
+        lead = operands[self.lead(operands)]
+        last = operands.get(f"{self.formula.predictions}.kernel", lead)
+        return lead.shape[:-1] + last.shape[-1:]
+
+    def result_type(self, name: str, dtype: np.dtype, operands: Operands) -> ShapedArray:
+        """Of the loss, a statistic, or an operand's gradient. The operands may be types themselves."""
+        if name in operands:
+            return _type_of(operands[name]).update(dtype=dtype, weak_type=False)
+        shape, summed = self.shape(operands), self.sum_axes if name == LOSS else [self.class_axis]
+        kept = tuple(1 if axis in summed else shape[axis] for axis in range(-len(shape), 0))
+        devices = _type_of(operands["cotangent"]).manual_axis_type
+        lead = _type_of(operands[self.lead(operands)])
+        return lead.update(shape=kept, dtype=dtype, weak_type=False, manual_axis_type=devices)
+
+    def zeros(self, operands: Operands, wanted: Wanted) -> Operands:
+        types = {name: self.result_type(name, dtype, operands) for name, dtype in wanted.items()}
+        return {name: ad.zeros_like_aval(type_) for name, type_ in types.items()}
+
+    def role(self, name: str) -> Role | None:
+        return self.formula.operands[name].role if name in self.formula.operands else None
+
+    def domain(self, name: str) -> Domain | None:
+        if name.endswith(".softcap"):
+            return POSITIVE
+        return self.formula.operands[name].domain if name in self.formula.operands else None
+
+    def in_tile(self, name: str) -> bool:
+        """Whether a `Row` holds this operand."""
+        return name == "class_mask" or self.role(name) in _PER_CLASS
+
+    def decoded(self, name: str, value: Array) -> Array:
+        """An operand, or a tile of one, as the formula gets it."""
+        is_hard_label = value.dtype == jnp.bool_ and self.role(name) is Role.ELEMENT
+        if is_hard_label or name in _NOT_NUMBERS or self.role(name) is Role.EXAMPLE:
+            return value
+        value, domain = value.astype(self.dtype), self.domain(name)
+        return domain.admit(value) if domain else value
+
+    def element_terms(self, operands: Operands) -> Array:
+        return self.formula.forward(**self._arguments(operands))
+
+    def element_gradient(self, operands: Operands) -> Array:
+        slope = self.formula.rule(**self._arguments(operands))
+        return masked(term_cotangent(operands) * slope, operands)
+
+    def row_terms(
+        self, row: Row, per_example: Operands
+    ) -> tuple[Operands, Callable[[Tile], Operands]]:
+        """The weighed terms and any statistics, and a function that gives a tile's gradients."""
+        per_example = self.with_valid_labels(per_example, row.size)
+        terms, saved = self.row_forward(row, per_example)
+
+        def gradients(tile: Tile) -> Operands:
+            found = self.formula.rule(tile, term_cotangent(per_example), saved)
+            return {name: masked(unmasked(tile, g), per_example) for name, g in found.items()}
+
+        return self.row_results(terms, saved, per_example), gradients
+
+    def row_forward(self, row: Row, per_example: Operands) -> tuple[Array, Any]:
+        return self.formula.forward(row, **self._arguments(per_example))
+
+    def row_results(self, terms: Array, saved: Any, per_example: Operands) -> Operands:
+        found = {LOSS: weighed(terms, per_example)}
+        for name in self.statistics:  # A class index has no NaN to show that it is invalid.
+            kept = ("where", "valid") if self.formula.statistics[name] else ("where",)
+            found[name] = weighed(
+                saved.statistics[name], {k: per_example[k] for k in kept if k in per_example}
+            )
+        return found
+
+    def with_valid_labels(self, operands: Operands, classes: int) -> Operands:
+        """Adds to `"valid"` whether class indices are in range. Here that costs no pass."""
+        if self.role("labels") is not Role.EXAMPLE:
+            return operands
+        valid = (operands["labels"] >= 0) & (operands["labels"] < classes)
+        return operands | {"valid": valid & operands.get("valid", True)}
+
+    def of_statistic(self, name: str) -> "Job | None":
+        """The job whose unreduced loss is this statistic."""
+        if (formula := self.formula.statistics[name]) is None:
+            return None
+        return dataclasses.replace(self, formula=formula, settings=(), sum_axes=(self.class_axis,))
+
+    def with_dense_labels(self, operands: Operands) -> Operands:
+        if INDICES not in operands:
+            return operands
+        operands, classes = dict(operands), self.shape(operands)[-1]
+        values = operands.pop(VALUES).astype(self.dtype) if VALUES in operands else None
+        operands["labels"] = dense(operands.pop(INDICES), values, classes)
+        return operands
+
+    def _arguments(self, operands: Operands) -> dict[str, Any]:
+        own = {name: value for name, value in operands.items() if name in self.formula.operands}
+        return own | dict(self.settings)
+
+
+def _type_of(value: Any) -> Any:
+    return value if isinstance(value, ShapedArray) else jax.typeof(value)
+
+
+def linear_sides(names: Iterable[str]) -> list[str]:
+    """The operands that came as `LinearLogits`."""
+    return sorted(name.removesuffix(".kernel") for name in names if name.endswith(".kernel"))
+
+
+def layer_parts(named: Mapping[str, Any], side: str = "logits") -> dict[str, Any]:
+    """The entries that belong to one `LinearLogits`, by the names of its fields."""
+    return {k.removeprefix(f"{side}."): v for k, v in named.items() if k.startswith(f"{side}.")}
+
+
+def axes_of(name: str, value: Array) -> list[int | None]:
+    """For each axis of an operand, the axis of the predictions that it runs along, if any."""
+    axes: list[int | None] = list(range(-value.ndim, 0))
+    if name.endswith(".kernel"):
+        axes = [*range(1 - value.ndim, -1), None, -1]
+    elif name.startswith("labels.") or name.endswith(".features"):
+        axes[-1] = None
+    return [None if size == 1 else axis for axis, size in zip(axes, value.shape, strict=True)]
+
+
+def masked(array: Array, operands: Operands, otherwise: float = 0) -> Array:
+    """Applies whichever masks are among `operands`."""
+    array = unmasked(operands, array, otherwise)
+    return jnp.where(operands["where"], array, otherwise) if "where" in operands else array
+
+
+def weighed(terms: Array, operands: Operands) -> Array:
+    """Applies whichever weights and masks are among `operands`."""
+    if "weights" in operands:
+        terms = times(operands["weights"], terms)
+    if "valid" in operands:
+        terms = terms * poison(operands["valid"], terms)
+    return masked(terms, operands)
+
+
+def term_cotangent(operands: Operands) -> Array:
+    cotangent = operands["cotangent"]
+    if "weights" in operands:
+        cotangent = cotangent * operands["weights"]
+    return cotangent * poison(operands["valid"], cotangent) if "valid" in operands else cotangent

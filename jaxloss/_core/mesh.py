@@ -1,0 +1,79 @@
+"""Arrays inside `shard_map`, where each device holds its own part."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# The mesh axes that one axis of an array is split over.
+Shards = tuple[str, ...]
+
+
+def as_shards(names: Any) -> Shards:
+    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
+
+
+def not_split_error(axis_name: Any, arrays: str, axis: str) -> ValueError:
+    return ValueError(
+        f"axis_name is {axis_name!r}, but {arrays} are not split over it. Call this inside "
+        f"jax.shard_map, with check_vma on and {axis} split over that name."
+    )
+
+
+def varying_axes(*arrays: Array) -> frozenset[str]:
+    """The manual mesh axes along which any of `arrays` differs between devices."""
+    return frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in arrays))
+
+
+def varying(array: Array, axes: frozenset[str]) -> Array:
+    missing = axes - varying_axes(array)
+    return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
+
+
+def whole_size(size: int, shards: Shards) -> int:
+    return size * lax.axis_size(shards) if shards else size
+
+
+def first_index(size: int, shards: Shards) -> Array:
+    """Where this device's `size` entries start in the whole axis."""
+    return lax.axis_index(shards) * size if shards else jnp.int32(0)
+
+
+def sum_to(array: Array, like: Array) -> Array:
+    """Undoes the broadcast of `like`, over array axes and over mesh axes."""
+    array = jnp.broadcast_to(array, jnp.broadcast_shapes(array.shape, like.shape))
+    axes = [axis for axis, size in enumerate(like.shape) if size != array.shape[axis]]
+    split = varying_axes(array) - varying_axes(like)
+    return lax.psum(array.sum(axes, keepdims=True), tuple(sorted(split)))
+
+
+def pick(array: Array, index: Array, axis: int, shards: Shards) -> Array:
+    """`array` at one class for each example. An index out of range reads the nearest class."""
+    width = array.shape[axis]
+    index = jnp.clip(index, 0, whole_size(width, shards) - 1) - first_index(width, shards)
+    found = _take(array, index, axis)
+    if not shards:
+        return found
+    own = jnp.where((index >= 0) & (index < width), found, jnp.zeros_like(found))
+    return lax.psum(own, shards).astype(array.dtype)
+
+
+def pick_each(array: Array, indices: Array, shards: Shards) -> Array:
+    """`pick` from the last axis, for several indices of each example."""
+    return pick(array[..., None, :], indices[..., None], -1, shards)[..., 0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _take(array: Array, index: Array, axis: int) -> Array:
+    return jnp.take_along_axis(array, index, axis, mode="clip")
+
+
+@_take.defjvp
+def _(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """JAX's own gradient adds the examples one by one, and is 5% off after 2**22 of them."""
+    array, index = primals
+    columns = lax.broadcasted_iota(index.dtype, array.shape, array.ndim + axis)
+    chosen = columns == jnp.clip(index, 0, array.shape[axis] - 1)
+    return _take(*primals, axis), jnp.where(chosen, tangents[0], 0.0).sum(axis, keepdims=True)

@@ -1,1 +1,0 @@
-"""Mathematics only. The same formulas run under XLA and inside the kernels."""

@@ -1,1 +1,0 @@
-"""What users pass in: conversion, shapes, value checks and their messages."""

@@ -1,1 +1,0 @@
-"""Mosaic GPU kernels: tiles and memory, no mathematics. Imported on first use."""

@@ -1,1 +1,0 @@
-"""The sigmoid loss of a last layer whose logits are never held whole."""

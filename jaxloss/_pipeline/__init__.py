@@ -1,0 +1,1 @@
+"""Takes any formula from its arguments to a differentiable loss. Start at `loss.py`."""

@@ -1,0 +1,43 @@
+"""What the package's two JAX primitives have in common."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.interpreters import ad
+
+# This is `jax.extend.core.Primitive`. Importing it from there would load parts of Pallas.
+_Primitive: Any = type(jax.lax.add_p)
+
+
+def define(name: str, result_types: Callable[..., list]) -> Any:
+    """A primitive with several results, which even an eager call compiles."""
+    primitive = _Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(result_types)
+
+    @primitive.def_impl
+    def _(*operands: Array, **parameters: Any) -> list[Array]:
+        # The debugging modes would answer a NaN by calling this function again.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return jax.jit(partial(primitive.bind, **parameters))(*operands)
+
+    return primitive
+
+
+def is_moving(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+def jvp_of_moving(function: Callable, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple:
+    """`jax.jvp` in only the arguments that move. For the others, `0 * inf` would give NaN."""
+    places = [place for place, tangent in enumerate(tangents) if is_moving(tangent)]
+
+    def of_moving(*moving: Array) -> Any:
+        return function(
+            *(dict(enumerate(primals)) | dict(zip(places, moving, strict=True))).values()
+        )
+
+    return jax.jvp(of_moving, [primals[i] for i in places], [tangents[i] for i in places])

@@ -1,0 +1,279 @@
+"""Checks each argument's shape against its role, and gives all of them one rank.
+
+Nothing here broadcasts silently, and nothing combines two arrays: they may be sharded apart.
+"""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._core.formula import Operand, Role, Term
+from jaxloss._core.job import INDICES, VALUES, Job, Operands, Shape
+from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.mesh import as_shards, whole_size
+from jaxloss._core.sparse_labels import Positives, SparseLabels
+from jaxloss._pipeline.arguments import Request, arithmetic_dtype, floats, real, scalar
+
+
+def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
+    formula = request.formula
+    is_elementwise = formula.term is Term.ELEMENT
+    view = _View(request, _shape(formula.predictions, arrays[formula.predictions]))
+    sparse = (SparseLabels if formula.term is Term.ROW else Positives,) * formula.takes_logits
+    operands: Operands = {}
+    for name, value in arrays.items():
+        operand = formula.operands.get(name)
+        if name == "normalizer" or (operand and operand.role is Role.SCALAR):
+            operands[name] = view.with_rank(scalar(name, value))
+        elif name == "where":
+            operands |= view.mask(real(name, value))
+        elif operand is None:
+            operands[name] = view.per_term(name, real(name, value))
+        elif operand.role is Role.LOGITS and isinstance(value, LinearLogits):
+            operands |= view.linear(name, value)
+        elif name == "labels" and operand.role is Role.ELEMENT and isinstance(value, sparse):
+            operands |= view.sparse(value)
+        elif operand.role is Role.CLASS:
+            operands[name] = view.per_class(name, real(name, value))
+        elif operand.role is Role.EXAMPLE:
+            operands[name] = view.class_indices(name, value, operand.hint)
+        else:
+            operands[name] = view.per_element(name, value, operand)
+
+    if request.reduction == "none":
+        sum_axes = () if is_elementwise else (view.class_axis,)
+    else:
+        sum_axes = view.axes if is_elementwise else tuple(range(-view.rank, 0))
+    if any(isinstance(value, LinearLogits) for value in arrays.values()):
+        if -1 not in sum_axes or (not is_elementwise and view.axes != (-1,)):
+            raise ValueError(
+                "The classes of LinearLogits are the last axis, and the loss must reduce over "
+                f"them, but axis is {request.axis} and reduction is {request.reduction!r}."
+            )
+
+    # Masks and indices that came as floats have no say in the precision.
+    exact = {"where", "class_mask", INDICES}
+    exact |= {name for name, operand in formula.operands.items() if operand.role is Role.EXAMPLE}
+    dtype = arithmetic_dtype(v for k, v in operands.items() if k not in exact | {"normalizer"})
+    for name, value in operands.items():
+        # With x64 enabled, Python scalars and lists of ints arrive in 64 bits.
+        if name not in exact and value.itemsize > dtype.itemsize:
+            operands[name] = value.astype(dtype)
+    # Read now: a backend is traced later, outside the user's `with` block.
+    precision = jax.config.jax_default_matmul_precision
+    job = Job(
+        formula,
+        request.settings,
+        dtype,
+        sum_axes,
+        view.class_axis,
+        (),
+        request.implementation,
+        precision,
+        request.is_fusable,
+    )
+    return job, operands
+
+
+def batch_size(request: Request, arrays: dict[str, Any]) -> Any:
+    """What "batchmean" divides by."""
+    name = request.formula.predictions
+    return whole_size((*_shape(name, arrays[name]), 1)[0], as_shards(request.ring_name))
+
+
+def _shape(name: str, predictions: Any) -> Shape:
+    if not isinstance(predictions, LinearLogits):
+        return real(name, predictions).shape
+    features, kernel = jnp.shape(predictions.features), jnp.shape(predictions.kernel)
+    if len(kernel) != 2 or features[-1:] != kernel[:1]:
+        raise ValueError(
+            "features must be [..., D] and kernel [D, C], as in Flax's Dense, but they have "
+            f"shapes {features} and {kernel}. For a tied head, pass embedding.T."
+        )
+    return features[:-1] + kernel[1:]
+
+
+class _View:
+    """The predictions' shape, and how each kind of argument lines up with it."""
+
+    def __init__(self, request: Request, shape: Shape):
+        self._request, self.shape = request, shape
+        self._is_elementwise = request.formula.term is Term.ELEMENT
+        # Like NumPy, take the last axis of a scalar to be no axis.
+        is_scalar = self._is_elementwise and not shape and request.axis == -1
+        self.axes = () if is_scalar else _axes(request.axis, len(shape))
+        self._class_axes = () if self._is_elementwise else self.axes
+        self._terms = tuple(shape[a] for a in range(-len(shape), 0) if a not in self._class_axes)
+        # One class axis stays where it is. Several, or none, become one at the end.
+        self.class_axis = self._class_axes[0] if len(self._class_axes) == 1 else -1
+        self.rank = len(self._terms) + (not self._is_elementwise)
+
+    def with_rank(self, array: Array) -> Array:
+        return array.reshape((1,) * (self.rank - array.ndim) + array.shape)
+
+    def per_element(self, name: str, value: Any, operand: Operand) -> Array:
+        is_predictions = name == self._request.formula.predictions or operand.role is Role.LOGITS
+        array = floats(name, value) if is_predictions else real(name, value)
+        if self._is_elementwise and array.ndim == 0:
+            return self.with_rank(array)
+        hint = "Labels never broadcast, unless they are a scalar." * self._is_elementwise
+        self._require_shape(name, array.shape, operand.hint or hint)
+        return self._with_one_class_axis(array)
+
+    def linear(self, name: str, layer: LinearLogits) -> Operands:
+        self._require_shape(name, _shape(name, layer), "")
+        kernel = floats("kernel", layer.kernel)
+        parts = {
+            "features": floats("features", layer.features),
+            "kernel": kernel.reshape((1,) * (self.rank - 1) + kernel.shape),
+        }
+        for part in ("scale", "softcap"):
+            if (value := getattr(layer, part)) is not None:
+                parts[part] = self.with_rank(scalar(part, value))
+        if layer.bias is not None:
+            parts["bias"] = self._scalar_or_last_axis("bias", real("bias", layer.bias))
+        return {f"{name}.{part}": array for part, array in parts.items()}
+
+    def per_term(self, name: str, array: Array) -> Array:
+        """A scalar, or an array of the terms' rank whose size-1 axes broadcast."""
+        if self._keeps_class_axes(array):
+            array = array.squeeze(self._class_axes)
+        array = _broadcastable(name, array, self._terms)
+        return array if self._is_elementwise else jnp.expand_dims(array, self.class_axis)
+
+    def mask(self, array: Array) -> Operands:
+        has_class_axes = self._class_axes and array.ndim == len(self.shape)
+        # With split classes, a class axis of size 1 may be this device's share of more.
+        if not has_class_axes or (self._keeps_class_axes(array) and not self._request.axis_name):
+            return {"where": self.per_term("where", array)}
+        shape = list(_broadcastable("where", array, self.shape).shape)
+        for axis in self._class_axes:
+            shape[axis] = self.shape[axis]
+        return {"class_mask": self._with_one_class_axis(jnp.broadcast_to(array, shape))}
+
+    def per_class(self, name: str, array: Array) -> Array:
+        if self._is_elementwise and array.ndim == self.rank > 1:
+            return _broadcastable(name, array, self.shape)
+        if self._request.formula.term is not Term.ROW:
+            return self._scalar_or_last_axis(name, array)
+        given = tuple(self.shape[axis] for axis in self._class_axes)
+        if array.shape not in (given, (math.prod(given),)):
+            raise ValueError(
+                f"{name} must have one value for each class, shape {given}, "
+                f"but has shape {array.shape}."
+            )
+        others = [axis for axis in range(-self.rank, 0) if axis != self.class_axis]
+        return jnp.expand_dims(array.ravel(), others)
+
+    def class_indices(self, name: str, value: Any, hint: str) -> Array:
+        array = _indices(name, value, hint)
+        if array.shape != self._terms and self._keeps_class_axes(array):
+            array = array.squeeze(self._class_axes)
+        if array.shape not in (self._terms, (*self._terms, 1)):
+            raise ValueError(
+                f"{name} must have shape {self._terms}, one index for each example of the "
+                f"predictions {self.shape} with the classes on axis={self._request.axis}, but "
+                f"has shape {jnp.shape(value)}. For channels first, pass axis=1. {hint}"
+            )
+        if any(self.shape[axis] == 0 for axis in self._class_axes):
+            raise ValueError(f"The predictions have no class to index: shape {self.shape}.")
+        return jnp.expand_dims(array.reshape(self._terms), self.class_axis)
+
+    def sparse(self, labels: Positives | SparseLabels) -> Operands:
+        kind = type(labels).__name__
+        if not self.shape or self._class_axes not in ((), (-1,)):
+            raise ValueError(f"{kind} need logits with a class axis, and it must be the last.")
+        indices = _indices(f"{kind}.indices", labels.indices, "Pass dense labels as they are.")
+        if indices.shape[:-1] != self.shape[:-1] or indices.ndim == 0 or indices.dtype == jnp.bool_:
+            raise ValueError(
+                f"{kind}.indices must be integers of shape "
+                f"({', '.join([*map(str, self.shape[:-1]), 'K'])}), but is {indices.dtype} of "
+                f"shape {indices.shape}. For one class a row, pass indices[..., None]."
+            )
+        parts = {INDICES: indices}
+        if isinstance(labels, SparseLabels):
+            parts[VALUES] = real("SparseLabels.values", labels.values)
+            if parts[VALUES].shape != indices.shape:
+                raise ValueError(
+                    f"SparseLabels.values must have the indices' shape {indices.shape}, but has "
+                    f"shape {parts[VALUES].shape}."
+                )
+        padding = [(0, 0)] * (indices.ndim - 1) + [(0, 1)]  # Backends expect a slot or more.
+        return {
+            k: v if v.shape[-1] else jnp.pad(v.astype(int), padding, constant_values=-1)
+            for k, v in parts.items()
+        }
+
+    def _require_shape(self, name: str, shape: Shape, hint: str) -> None:
+        if shape != self.shape:
+            raise ValueError(
+                f"{name} must have the predictions' shape {self.shape}, but has shape {shape}. "
+                f"{hint}".strip()
+            )
+
+    def _keeps_class_axes(self, array: Array) -> bool:
+        return array.ndim == len(self.shape) and all(array.shape[a] == 1 for a in self._class_axes)
+
+    def _scalar_or_last_axis(self, name: str, array: Array) -> Array:
+        one_a_class = array.shape[-1:] == self.shape[-1:] and math.prod(array.shape[:-1]) == 1
+        if array.ndim > max(self.rank, 1) or not (array.size == 1 or one_a_class):
+            raise ValueError(
+                f"{name} must be a scalar or have one value for each class, shape "
+                f"{self.shape[-1:]}, but has shape {array.shape}."
+            )
+        return self.with_rank(array.reshape(()) if array.size == 1 else array)
+
+    def _with_one_class_axis(self, array: Array) -> Array:
+        count = len(self._class_axes)
+        if count == 1 or self._is_elementwise:
+            return array
+        array = jnp.moveaxis(array, self._class_axes, range(-count, 0))
+        examples = array.shape[: array.ndim - count]
+        return array.reshape(*examples, math.prod(array.shape[len(examples) :]))
+
+
+def _indices(name: str, value: Any, hint: str) -> Array:
+    array = real(name, value)
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 4:
+        raise TypeError(
+            f"{name} must be integers, but has dtype {array.dtype}, which is too coarse to "
+            f"hold class indices. {hint}"
+        )
+    return array
+
+
+def _broadcastable(name: str, array: Array, shape: Shape) -> Array:
+    if 0 < array.ndim < len(shape):
+        own, spare = [":"] * array.ndim, ["None"] * (len(shape) - array.ndim)
+        raise ValueError(
+            f"{name} has shape {array.shape}, which is ambiguous for terms of shape {shape}. "
+            f"Give it their rank: {name}[{', '.join(own + spare)}] for one value a row, "
+            f"{name}[{', '.join(spare + own)}] for one a column."
+        )
+    sizes = zip(array.shape, shape, strict=False)
+    if array.ndim > len(shape) or any(n not in (1, full) for n, full in sizes):
+        raise ValueError(
+            f"{name} must be a scalar or broadcast to the terms' shape {shape}, "
+            f"but has shape {array.shape}."
+        )
+    return array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
+
+
+def _axes(axis: Any, rank: int) -> tuple[int, ...]:
+    """`axis` as distinct axes counted from the end, in the order given. None is all."""
+    if axis is None:
+        return tuple(range(-rank, 0))
+    try:
+        given = [operator.index(a) for a in (axis if isinstance(axis, tuple) else (axis,))]
+    except TypeError:
+        raise TypeError(f"axis must be an int, a tuple of ints or None, but is {axis!r}.") from None
+    if any(not -rank <= a < rank for a in given):
+        raise ValueError(f"axis {axis} is out of range for predictions of rank {rank}.")
+    found = tuple(a % rank - rank for a in given)
+    if len(set(found)) < len(found):
+        raise ValueError(f"axis {axis} names an axis twice.")
+    return found

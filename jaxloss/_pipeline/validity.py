@@ -1,0 +1,145 @@
+"""Settles which terms are masked and which are invalid, and tells the user of the latter."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._core import mesh
+from jaxloss._core.domains import Domain
+from jaxloss._core.formula import Role
+from jaxloss._core.job import INDICES, VALUES, Job, Operands
+from jaxloss._pipeline.sharding import Layout
+
+# For each message: whether it applies, and an offending value to put into it.
+Findings = dict[str, tuple[Array, Array]]
+
+_MASK = Domain("boolean, or all 0 and 1", 0, 1, whole=True, hint="To scale terms use weights=.")
+_ON_A_MASKED_CLASS = (
+    "labels must not point at a masked class, but holds {}. Mask the whole example, with "
+    "where= or ignore_index=."
+)
+_INT32 = np.iinfo(np.int32)
+
+
+def screen(
+    job: Job, operands: Operands, layout: Layout, ignore_index: int | None
+) -> tuple[Operands, Findings]:
+    """The operands with boolean masks, int32 indices and `"valid"`, and what is invalid.
+
+    Under `jit` nothing reads the findings, so XLA drops the search for them.
+    """
+    operands, findings, axis = dict(operands), {}, job.class_axis
+    class_shards = layout.shards([axis] if layout.axes else [])
+
+    def narrow(name: str, keep: Array) -> None:
+        operands[name] = operands[name] & keep if name in operands else keep
+
+    def any_class(flags: Array) -> Array:
+        return lax.psum(flags.any(axis, keepdims=True).astype(jnp.int32), class_shards) > 0
+
+    for name in {"where", "class_mask"} & operands.keys():
+        if (mask := operands[name]).dtype != jnp.bool_:
+            mask = lax.stop_gradient(mask).astype(jnp.float32)
+            valid, operands[name] = _MASK.contains(mask), mask != 0
+            findings[_MASK.message("where")] = _find(~valid, mask)
+            narrow("valid", valid if name == "where" else ~any_class(~valid))
+    if "class_mask" in operands:
+        narrow("where", any_class(operands["class_mask"]))
+
+    for name in [name for name in operands if name == INDICES or job.role(name) is Role.EXAMPLE]:
+        classes = mesh.whole_size(job.shape(operands)[axis], class_shards)
+        given = _saturated(lax.stop_gradient(operands[name]))
+        operands[name] = given.astype(jnp.int32)
+        if ignore_index is not None:
+            narrow("where", given != min(max(int(ignore_index), _INT32.min), _INT32.max))
+        keep = operands.get("where")
+        keep = True if keep is None else keep.any(axis, keepdims=True)
+        title, domain = _index_domain(job, name, classes)
+        valid = domain.contains(given)
+        findings[domain.message(title)] = _find(~valid & keep, given)
+        if (
+            name == INDICES or given.dtype != jnp.int32
+        ):  # The job itself checks a lone index's range.
+            narrow("valid", valid.all(axis, keepdims=True))
+        if name != INDICES and "class_mask" in operands:
+            counts = mesh.pick(operands["class_mask"], operands[name], axis, class_shards)
+            findings[_ON_A_MASKED_CLASS] = _find(valid & ~counts & keep, given)
+            narrow("valid", counts)
+
+    if VALUES in operands and (domain := job.domain("labels")):
+        values, used = lax.stop_gradient(operands[VALUES]).astype(job.dtype), operands[INDICES] >= 0
+        if "class_mask" in operands:
+            used &= mesh.pick_each(operands["class_mask"], operands[INDICES], class_shards)
+        invalid = ~domain.contains(values) & used & operands.get("where", True)
+        findings[domain.message("SparseLabels.values")] = _find(invalid, values)
+        narrow("valid", ~invalid.any(axis, keepdims=True))
+
+    keep = operands.get("where", True) & operands.get("class_mask", True)
+    for name, value in operands.items():
+        if (domain := job.domain(name)) and value.dtype != jnp.bool_:
+            value = lax.stop_gradient(value).astype(job.dtype)
+            title = name.rpartition(".")[2]
+            findings[domain.message(title)] = _find(~domain.contains(value) & keep, value)
+    return operands, findings
+
+
+def _index_domain(job: Job, name: str, classes: Any) -> tuple[str, Domain]:
+    sparse = "SparseLabels.indices" if job.by_row else "Positives.indices"
+    low, title, padding = (-1, sparse, " or -1") if name == INDICES else (0, name, "")
+    hint = "-1 is the only padding" if low else "ignore_index= or where= skips padding"
+    description = f"class indices in [0, {classes}){padding}"
+    hint = f"Classes count from 0, and {hint}."
+    return title, Domain(description, low, classes - 1, whole=True, hint=hint)
+
+
+def _saturated(indices: Array) -> Array:
+    """Integers as int32, without wrapping: that could land on a valid class."""
+    if jnp.issubdtype(indices.dtype, jnp.floating):
+        return indices
+    if indices.itemsize >= 4 and indices.dtype != jnp.int32:
+        indices = jnp.clip(indices, max(_INT32.min, jnp.iinfo(indices.dtype).min), _INT32.max)
+    return indices.astype(jnp.int32)
+
+
+def _find(invalid: Array, values: Array) -> tuple[Array, Array]:
+    """One reduction gives both answers, because `nothing` is below every example."""
+    is_float = jnp.issubdtype(values.dtype, jnp.floating)
+    nothing = jnp.finfo(values.dtype).min if is_float else _INT32.min
+    least = np.nextafter(nothing, -nothing) if is_float else nothing + 1
+    example = jnp.where(invalid, jnp.maximum(values, least), nothing).max(initial=nothing)
+    return example != nothing, example
+
+
+def any_invalid(findings: Findings) -> Array | None:
+    """One flag for all, because each that an eager call reads is a trip to the device."""
+    flags = [invalid for invalid, _ in findings.values()]
+    return functools.reduce(jnp.logical_or, flags) if flags else None
+
+
+def report(findings: Findings) -> None:
+    if messages := [text.format(value) for text, (invalid, value) in findings.items() if invalid]:
+        raise ValueError(" ".join(messages))
+
+
+def report_when_run(findings: Findings) -> None:
+    """`report` from inside a compiled program. It costs a trip to the host."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(findings)):
+        jax.debug.callback(report, _of_whole_batch(findings))
+    else:
+        report(findings)
+
+
+@jax.custom_batching.custom_vmap
+def _of_whole_batch(findings: Findings) -> Findings:
+    """Under `vmap`, a callback would be repeated for each element of the batch."""
+    return findings
+
+
+@_of_whole_batch.def_vmap
+def _(size: int, mapped: list, findings: Findings) -> tuple[Findings, Any]:
+    merged = {text: _find(*pair) for text, pair in findings.items()}
+    return _of_whole_batch(merged), jax.tree.map(lambda _: False, merged)

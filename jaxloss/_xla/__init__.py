@@ -1,1 +1,0 @@
-"""Runs a job as plain `jax.numpy`, which XLA fuses on any device."""
