@@ -1,4 +1,4 @@
-"""Draws the manual's chart from the GPU table that `benchmarks.speed` wrote."""
+"""Draws the manual's chart from the GPU tables that `benchmarks.speed` wrote."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,18 +12,21 @@ JOBS = [
     "focal 8192×32768 bfloat16",
     "softmax 16384×32768 bfloat16",
     "distillation 4096×131072 bfloat16",
-    "linear 8192×128×262144",
-    "linear 4096×768×131072",
+    "head 8192×640×262144",
+    "head 8192×640×262144, 60% masked",
+    "sigmoid 8192×128×262144",
     "SigLIP 16384 pairs × 768",
 ]
 PEERS = {"torch.compile": "#d95f02", "Optax": "#7570b3"}
 
 
 def main() -> None:
-    times = (report.RESULTS / "speed-gpu.md").read_text().split("**Temporary")[0]
-    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in times.splitlines()]
-    header, *rows = filter(None, lines)
-    table = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+    table = {}
+    for name in ("dense-gpu", "layer-gpu"):
+        times = (report.RESULTS / f"{name}.md").read_text().split("**Temporary")[0]
+        lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in times.splitlines()]
+        header, *rows = filter(None, lines)
+        table |= {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
     figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
     places = np.arange(len(JOBS))

@@ -1,23 +1,24 @@
-"""Compiles data-parallel steps for eight H100s, and shows which keep their kernels.
+"""Compiles sharded steps for eight H100s, and shows which keep their kernels.
 
 No GPU is needed, only JAX's CUDA plugin and `ptxas`. Nothing is run or timed.
 """
 
 import argparse
-import itertools
+import math
+import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from benchmarks import inputs, jobs, report
-from jaxloss import _hardware
+from benchmarks import inputs, layer_jobs, report
 
 H100 = """
 platform_name: "CUDA"
@@ -34,41 +35,69 @@ gpu_device_info {
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }
 """
-BF16, SHAPE = jnp.bfloat16, (65536, 8192)
-# name: (the loss, its inputs, which of them are split over the devices)
+BF16, SHAPE, ROWS = jnp.bfloat16, (65536, 8192), P("x")
+_sigmoid = partial(jaxloss.sigmoid_binary_cross_entropy, reduction="mean")
+_softmax = partial(jaxloss.softmax_cross_entropy_with_integer_labels, reduction="mean")
+_SOFTMAX_INPUTS = inputs.logits(SHAPE, BF16), inputs.indices(SHAPE[:1], SHAPE[1])
+_HEAD = layer_jobs.language_model, inputs.head(65536, 1024, 131072)
+_PAIRS = inputs.pairs(32768, 768, BF16)
+# name: (the loss, its inputs, how each is split, the options that it needs inside `shard_map`)
 STEPS = {
     "sigmoid": (
-        partial(jaxloss.sigmoid_binary_cross_entropy, reduction="mean"),
+        _sigmoid,
         (inputs.logits(SHAPE, BF16), inputs.binary(SHAPE, bool)),
-        (0, 1),
+        (ROWS, ROWS),
+        {},
     ),
-    "softmax": (
-        partial(jaxloss.softmax_cross_entropy_with_integer_labels, reduction="mean"),
-        (inputs.logits(SHAPE, BF16), inputs.indices(SHAPE[:1], SHAPE[1])),
-        (0, 1),
+    "softmax": (_softmax, _SOFTMAX_INPUTS, (ROWS, ROWS), {}),
+    "head, data-parallel": (*_HEAD, (ROWS, P(), ROWS), {}),
+    "head, FSDP": (*_HEAD, (ROWS, ROWS, ROWS), None),
+    "head, classes split": (*_HEAD, (P(), P(None, "x"), P()), {"axis_name": "x"}),
+    "sigmoid last layer": (
+        layer_jobs.linear,
+        inputs.layer(32768, 128, 65536, BF16),
+        (ROWS, P(), ROWS),
+        {},
     ),
-    "linear": (jobs.linear, inputs.layer(32768, 128, 65536, BF16), (0, 2)),
-    "SigLIP": (jobs.siglip, inputs.pairs(32768, 768, BF16), (0, 1)),
+    "SigLIP": (layer_jobs.siglip, _PAIRS, (ROWS, ROWS, P(), P()), {"axis_name": "x"}),
+    "CLIP": (layer_jobs.clip, _PAIRS[:3], (ROWS, ROWS, P()), {"axis_name": "x"}),
 }
 MODES = ["shard_map", "explicit axes", "auto axes"]
 
 
-def compiled_text(name: str, mode: str, devices: list) -> str:
-    loss, specs, split = STEPS[name]
+def compiled_text(loss: Callable, specs: tuple, layouts: tuple, mode: str, devices: list) -> str:
     axis_type = AxisType.Auto if mode == "auto axes" else AxisType.Explicit
-    mesh = Mesh(np.array(devices), ("data",), (axis_type,))
-    layouts = tuple(PartitionSpec(*["data"] * (i in split)) for i in range(len(specs)))
-
-    moving = (0, 1) if name in ("linear", "SigLIP") else (0,)
-    step = jax.value_and_grad(loss, moving)
+    mesh = Mesh(np.array(devices), ("x",), (axis_type,))
+    moving = (0,) if len(specs) == 2 else (0, 1)
+    step = jax.grad(loss, moving)
     if mode == "shard_map":
-        local = jax.grad(partial(loss, axis_name="data") if name == "SigLIP" else loss, moving)
-        step = jax.shard_map(local, mesh=mesh, in_specs=layouts, out_specs=layouts[: len(moving)])
-    arguments = [
-        jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=NamedSharding(mesh, layout))
-        for spec, layout in zip(specs, layouts, strict=True)
+        step = jax.shard_map(step, mesh=mesh, in_specs=layouts, out_specs=layouts[: len(moving)])
+    shardings = tuple(NamedSharding(mesh, layout) for layout in layouts)
+    types = [
+        jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=s)
+        for spec, s in zip(specs, shardings, strict=True)
     ]
-    return jax.jit(step).lower(*arguments).compile().as_text()
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(step, out_shardings=shardings[: len(moving)]).trace(*types)
+    return traced.lower(lowering_platforms=("cuda",)).compile().as_text()
+
+
+def describe(text: str) -> str:
+    """The path, and each collective on more than a million elements."""
+    entry, found = text.index("\nENTRY"), []
+    pattern = (
+        r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+    )
+    for match in re.finditer(pattern, text):
+        sizes = [
+            math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)]", match[1])
+        ]
+        # An asynchronous collective has a computation of its own, as a loop's body does.
+        computation = text[: match.start()].rsplit("\n}", 1)[-1].lstrip()
+        in_a_loop = match.start() < entry and not re.match(r"%?(async|wrapped)", computation)
+        if max(sizes, default=0) > 10**6:
+            found.append(match[2] + " in a loop" * in_a_loop)
+    return ", ".join(["kernel" if 'target="mosaic_gpu' in text else "XLA", *sorted(set(found))])
 
 
 def main() -> None:
@@ -81,18 +110,42 @@ def main() -> None:
         platform="cuda", target_config=H100, topology="1x1x8"
     ).devices
 
-    cells = {}
-    for name, mode in itertools.product(STEPS, MODES):
-        with mock.patch.object(_hardware, "compute_capability", lambda: _hardware.HOPPER):
-            text = compiled_text(name, mode, devices)
-        has_kernel, gathers = 'custom_call_target="mosaic_gpu' in text, " all-gather" in text
-        cells[name, mode] = ("kernel" if has_kernel else "XLA") + ", gathers" * gathers
-        if mode != "auto axes" and cells[name, mode] != "kernel":
-            raise SystemExit(f"{name} under {mode}: {cells[name, mode]}")
-    rows = [[name, *(cells[name, mode] for mode in MODES)] for name in STEPS]
+    rows = []
+    for name, (loss, specs, layouts, manual) in STEPS.items():
+        cells = [
+            ""
+            if manual is None and mode == "shard_map"
+            else describe(
+                compiled_text(
+                    partial(loss, **manual) if mode == "shard_map" else loss,
+                    specs,
+                    layouts,
+                    mode,
+                    devices,
+                )
+            )
+            for mode in MODES
+        ]
+        rows.append([name, *cells])
+    typed = jax.sharding.explicit_axes(_softmax, in_sharding=(ROWS, ROWS))
+    rows.append(
+        [
+            "softmax in `explicit_axes`",
+            "",
+            "",
+            describe(compiled_text(typed, _SOFTMAX_INPUTS, (ROWS, ROWS), MODES[2], devices)),
+        ]
+    )
+    alone = describe(compiled_text(_softmax, _SOFTMAX_INPUTS, (P(), P()), MODES[2], devices[:1]))
+    rows.append(["softmax on one of the eight", "", "", alone])
     table = report.table(["loss", *MODES], rows)
     text = f"Compiled for 8 H100s with jax {jax.__version__}.\n\n{table}"
     report.publish(text, "eight-gpus", arguments.out)
+    for name, *cells in rows:
+        expected = cells[:2] if name in ("sigmoid", "softmax") else cells
+        is_repeated = name.startswith("head") and "classes" not in name and "loop" in "".join(cells)
+        if any(cell.startswith("XLA") for cell in expected) or is_repeated:
+            raise SystemExit(f"{name} lost its kernel, or moves a large array for each block.")
 
 
 if __name__ == "__main__":

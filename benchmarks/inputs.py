@@ -19,6 +19,8 @@ class Input:
     shape: tuple[int, ...]
     dtype: Any
     parameter: float = 1.0
+    # The share of indices that are -100.
+    masked: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -29,7 +31,10 @@ class Input:
 def _draw(spec: Input, seed: int) -> Array:
     key = jax.random.key(seed)
     if spec.kind == "index":
-        return jax.random.randint(key, spec.shape, 0, int(spec.parameter))
+        is_masked = jax.random.bernoulli(jax.random.fold_in(key, 1), spec.masked, spec.shape)
+        return jnp.where(
+            is_masked, -100, jax.random.randint(key, spec.shape, 0, int(spec.parameter))
+        )
     uniform = jax.random.uniform(key, spec.shape, minval=1e-3, maxval=0.99)
     values = {
         "uniform": uniform,
@@ -57,6 +62,18 @@ def layer(examples: int, depth: int, classes: int, dtype: Any) -> tuple[Input, .
     """Features, a kernel matrix, and eight positives a row."""
     features = Input("normal", (examples, depth), dtype, depth**-0.5)
     return features, logits((depth, classes), dtype), indices((examples, 8), classes)
+
+
+def head(
+    tokens: int, depth: int, classes: int, dtype: Any = jnp.bfloat16, masked: float = 0.0
+) -> tuple[Input, ...]:
+    """Features, a kernel matrix, and a label for each token."""
+    kernel = Input("normal", (depth, classes), dtype, 3 * depth**-0.5)
+    return (
+        Input("normal", (tokens, depth), dtype),
+        kernel,
+        Input("index", (tokens,), jnp.int32, classes, masked),
+    )
 
 
 def pairs(count: int, depth: int, dtype: Any) -> tuple[Input, ...]:

@@ -3,6 +3,7 @@
 Where Optax has no such loss, this is the plain `jax.numpy` formula.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -72,25 +73,54 @@ def integer(x: Array, indices: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(_wide(x), indices)
 
 
-def distillation(x: Array, teacher: Array) -> Array:
-    logs = (jax.nn.log_softmax(_wide(logits) / 2) for logits in (x, teacher))
+def softmax_kl(x: Array, teacher: Array, temperature: float = 1.0) -> Array:
+    logs = (jax.nn.log_softmax(_wide(logits) / temperature) for logits in (x, teacher))
     return optax.losses.kl_divergence_with_log_targets(*logs)
+
+
+distillation = partial(softmax_kl, temperature=2.0)
+
+
+def softmax_js(x: Array, teacher: Array) -> Array:
+    logs = [jax.nn.log_softmax(_wide(logits)) for logits in (x, teacher)]
+    log_m = jnp.logaddexp(*logs) - jnp.log(2.0)
+    return sum((jnp.exp(log_x) * (log_x - log_m)).sum(-1) for log_x in logs) / 2
+
+
+def softmax_focal(x: Array, indices: Array) -> Array:
+    surprise = integer(x, indices)
+    return (1 - jnp.exp(-surprise)) ** 2 * surprise
+
+
+def asymmetric(x: Array, y: Array) -> Array:
+    x, y = _wide(x), _wide(y)
+    m = jnp.maximum(jax.nn.sigmoid(x) - 0.05, 0)
+    return -y * jax.nn.log_sigmoid(x) - (1 - y) * m**4 * jnp.log1p(-m)
+
+
+def sparse(x: Array, indices: Array, values: Array) -> Array:
+    listed = _wide(jnp.take_along_axis(x, indices, -1))
+    return (values * (jax.nn.logsumexp(_wide(x), -1, keepdims=True) - listed)).sum(-1)
+
+
+def head(features: Array, kernel: Array, labels: Array) -> Array:
+    return integer(features @ kernel, jnp.maximum(labels, 0)).mean(where=labels >= 0)
+
+
+def tokamax_head(features: Array, kernel: Array, labels: Array) -> Array:
+    import tokamax
+
+    options = {"reduction": "mean", "implementation": "chunked_xla"}
+    return tokamax.linear_softmax_cross_entropy_loss(features, labels, kernel, **options)
+
+
+def clip(images: Array, texts: Array, scale: Any) -> Array:
+    logits, own = scale * _wide(images @ texts.T), jnp.arange(len(images))
+    return (integer(logits, own).mean() + integer(logits.T, own).mean()) / 2
 
 
 def linear(features: Array, kernel: Array, indices: Array) -> Array:
     return positives(features @ kernel, indices).sum(-1)
-
-
-def linear_by_scan(features: Array, kernel: Array, indices: Array, rows: int = 1024) -> Array:
-    """What a skilled user writes to save memory: a few rows at a time, recomputed."""
-
-    @jax.checkpoint
-    def some_rows(part: tuple[Array, Array]) -> Array:
-        return linear(part[0], kernel, part[1])
-
-    rows = min(rows, len(features) // 2)
-    parts = tuple(array.reshape(-1, rows, array.shape[1]) for array in (features, indices))
-    return jax.lax.map(some_rows, parts).ravel()
 
 
 def siglip(images: Array, texts: Array, scale: Any, bias: Any) -> Array:
@@ -101,5 +131,7 @@ def siglip(images: Array, texts: Array, scale: Any, bias: Any) -> Array:
 def three_matmuls(features: Array, kernel: Array, *_: Array) -> tuple[Array, Array]:
     """The arithmetic of a last layer and its two gradients, with no loss between them."""
     kernel = kernel.T if kernel.shape == features.shape else kernel
-    logits = features @ kernel
+    # With a number of classes that is not round, cuBLAS would be several times slower.
+    kernel = kernel[:, : kernel.shape[1] // 8 * 8]
+    logits = jax.lax.optimization_barrier(features @ kernel)
     return logits @ kernel.T, features.T @ logits

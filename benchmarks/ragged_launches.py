@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxloss
-from benchmarks.jobs import linear, with_positives
+from benchmarks.dense_jobs import with_positives
+from benchmarks.layer_jobs import linear
 
 
 def main() -> None:
@@ -25,6 +26,12 @@ def main() -> None:
 
     sigmoid = jaxloss.sigmoid_binary_cross_entropy
     integer = jaxloss.softmax_cross_entropy_with_integer_labels
+
+    def head(
+        features: np.ndarray, kernel: np.ndarray, labels: np.ndarray, **options: str
+    ) -> jax.Array:
+        return integer(jaxloss.LinearLogits(features, kernel), labels, ignore_index=-1, **options)
+
     launches = {
         "elementwise": (
             partial(sigmoid, pos_weight=floats(9001), where=floats(3, 9001) > 0.2),
@@ -39,6 +46,23 @@ def main() -> None:
         "short rows": (
             partial(integer, class_weights=floats(10), where=floats(1031, 10) > 0.2),
             (floats(1031, 10), np.full(1031, 9, np.int32)),
+        ),
+        "medium rows": (integer, (floats(131, 171), np.full(131, 170, np.int32))),
+        "channels first": (
+            partial(integer, axis=1),
+            (floats(3, 19, 77), np.full((3, 77), 18, np.int32)),
+        ),
+        "sparse labels": (
+            jaxloss.softmax_cross_entropy,
+            (floats(3, 2051), jaxloss.SparseLabels(last_classes(3, 2051), floats(3, 3))),
+        ),
+        "narrow linear softmax": (
+            head,
+            (floats(69, 100), floats(100, 901), last_classes(23, 901).ravel()),
+        ),
+        "wide linear softmax": (
+            head,
+            (floats(129, 300), floats(300, 333), last_classes(43, 333).ravel()),
         ),
         "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),
         "wide linear": (linear, (floats(130, 450), floats(450, 333), last_classes(130, 333))),

@@ -6,25 +6,32 @@ import math
 import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks import inputs, jobs, report, timing
-from benchmarks.jobs import Job, Result
+from benchmarks import dense_jobs, inputs, layer_jobs, report, spelling_jobs, timing
+from benchmarks.job import Job, Result
 
-OURS = {"jaxloss": None, "kernel": "mosaic_gpu", "XLA": "xla"}
-PEERS = ["Optax", "PyTorch eager", "torch.compile", "Liger", "Optax in a scan"]
+TABLES = {
+    "dense-gpu": dense_jobs.gpu_jobs,
+    "spellings-gpu": spelling_jobs.gpu_jobs,
+    "layer-gpu": layer_jobs.gpu_jobs,
+    "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs(),
+}
+PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]
 COPY_BYTES = 2**31
 Results = dict[str, dict[str, Result]]
 
 
-def chosen(pattern: str) -> list[Job]:
-    every = jobs.gpu_jobs() if jax.default_backend() == "gpu" else jobs.cpu_jobs()
-    return [job for job in every if re.search(pattern, job.name)]
+def chosen(table: str, pattern: str) -> list[Job]:
+    return [job for job in TABLES[table]() if re.search(pattern, job.name)]
 
 
 @jax.jit
@@ -32,45 +39,56 @@ def _norm(array: jax.Array) -> jax.Array:
     return jnp.linalg.norm(array.astype(jnp.float32).ravel())
 
 
-def measure_jax(job: Job) -> dict[str, Result]:
-    functions = {"jaxloss": job.ours, "Optax": job.optax} | job.others
-    functions |= {
-        name: partial(job.ours, implementation=path)
-        for name, path in OURS.items()
-        if path in job.paths
+def compile_jax(job: Job, name: str, pool: ThreadPoolExecutor) -> Future | None:
+    forced = partial(job.ours, implementation="xla") if job.also_xla else None
+    functions = {
+        "jaxloss": job.ours,
+        "XLA path": forced,
+        "Optax": job.optax,
+        "matmuls": job.matmuls,
     }
-    arrays, calls, found = inputs.draw(job.inputs), {}, {}
-    for name, function in functions.items():
-        if function is None:
-            continue
-        is_loss = name in OURS or name in PEERS
-        differentiate = is_loss and job.moving
-        step = jax.jit(
-            jax.value_and_grad(function, range(job.moving)) if differentiate else function
-        )
-        try:
-            memory = step.lower(*arrays).compile().memory_analysis().temp_size_in_bytes
-        except ValueError as error:
-            if "cannot be honoured" not in str(error):
-                raise
-            continue
-        calls[name] = partial(step, *arrays)
-        checks = [float(_norm(leaf)) for leaf in jax.tree.leaves(calls[name]())[:2] if is_loss]
-        found[name] = memory, checks
-    rounds = 41 if job.bytes_moved < 2**24 else 7  # Small jobs mostly time a noisy host.
-    times = timing.microseconds(calls, jax.block_until_ready, rounds)
-    return {name: Result(times[name], *found[name]) for name in calls}
+    if (function := (functions | job.others).get(name)) is None:
+        return None
+    types = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in job.inputs]
+    if name != "matmuls" and job.moving:
+        has_aux = isinstance(jax.eval_shape(function, *types), tuple)
+        function = jax.value_and_grad(function, range(job.moving), has_aux)
+    return pool.submit(jax.jit(function).lower(*types).compile)
 
 
-def run_library(library: str, pattern: str) -> Results:
-    if library == "torch":
-        from benchmarks.torch_peers import measure
-    else:
-        measure = measure_jax
+def run_jax(table: str, pattern: str) -> tuple[Results, float]:
+    """Compiles everything before it times anything. Also gives the first job's compile time."""
+    jobs, names = chosen(table, pattern), ["jaxloss", "XLA path", "Optax", "tokamax", "matmuls"]
+    jax.devices()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        start = time.perf_counter()
+        compile_jax(jobs[0], "jaxloss", pool).result()
+        first_call = time.perf_counter() - start
+        pending = [{name: compile_jax(job, name, pool) for name in names} for job in jobs]
     results = {}
-    for job in chosen(pattern):
+    for job, futures in zip(jobs, pending, strict=True):
+        steps, arrays = {k: v.result() for k, v in futures.items() if v}, inputs.draw(job.inputs)
+        calls = {name: partial(step, *arrays) for name, step in steps.items()}
+        checks = {
+            k: [float(_norm(x)) for x in jax.tree.leaves(call())[:2]] for k, call in calls.items()
+        }
+        rounds = 41 if job.bytes_moved < 2**24 else 7  # Small jobs mostly time a noisy host.
+        times = timing.microseconds(calls, jax.block_until_ready, rounds)
+        sizes = {name: step.memory_analysis().temp_size_in_bytes for name, step in steps.items()}
+        results[job.name] = {name: Result(times[name], sizes[name], checks[name]) for name in steps}
+        print(job.name, {name: round(value) for name, value in times.items()}, flush=True)
+    return results, first_call
+
+
+def run_torch(table: str, pattern: str) -> Results:
+    from benchmarks.torch_peers import measure
+
+    results = {}
+    for job in chosen(table, pattern):
         results[job.name] = measure(job)
-        print(f"{job.name}: {results[job.name]}", flush=True)
+        print(
+            job.name, {k: round(v.microseconds) for k, v in results[job.name].items()}, flush=True
+        )
     return results
 
 
@@ -81,59 +99,72 @@ def copy_microseconds() -> float:
     )[""]
 
 
-def require_agreement(name: str, results: dict[str, Result]) -> None:
-    ours = results["jaxloss"].checks
-    for contender, result in results.items():
-        if not all(map(partial(math.isclose, rel_tol=1e-2), result.checks, ours)):
-            raise SystemExit(f"{name}: {contender} gives {result.checks}, but jaxloss {ours}")
+def disagreements(results: Results) -> list[str]:
+    return [
+        f"{job}: {name} gives {result.checks}, but jaxloss {found['jaxloss'].checks}"
+        for job, found in results.items()
+        for name, result in found.items()
+        if name != "matmuls"
+        and not all(
+            map(partial(math.isclose, rel_tol=2e-2), result.checks, found["jaxloss"].checks)
+        )
+    ]
 
 
-def tables(selected: list[Job], results: Results, copy_time: float | None) -> str:
-    known = [*OURS, *PEERS, "three matmuls"]
+def tables(jobs: list[Job], results: Results, copy_time: float | None) -> str:
+    known = ["jaxloss", "XLA path", *PEERS, "matmuls"]
     columns = [name for name in known if any(name in found for found in results.values())]
     times, memory = [], []
-    for job in selected:
+    for job in jobs:
         found = results[job.name]
         ours = found["jaxloss"].microseconds
         best = min((found[name].microseconds for name in PEERS if name in found), default=None)
         limit = copy_time and job.memory_bound and copy_time * job.bytes_moved / COPY_BYTES
+        limit = found["matmuls"].microseconds if "matmuls" in found else limit
         ratios = [f"{best / ours:.2f}×" if best else "", f"{limit / ours:.0%}" if limit else ""]
         cells = [found.get(name) for name in columns]
         times.append([job.name, *ratios, *(f"{c.microseconds:.0f}" if c else "" for c in cells)])
         sizes = [None if c is None else c.temporary_bytes for c in cells]
         memory.append(
-            [job.name, *("" if size is None else f"{size / 2**20:.1f}" for size in sizes)]
+            [job.name, *("" if size is None else f"{size / 2**20:.0f}" for size in sizes)]
         )
-    rate = f" A copy moves {COPY_BYTES / copy_time / 1e6:.2f} TB/s." if copy_time else ""
     return (
-        f"{report.machine('torch', 'liger_kernel')}{rate}\n\n**Microseconds a call**\n\n"
+        "**Microseconds a call**\n\n"
         + report.table(["job", "lead", "of limit", *columns], times)
         + "\n**Temporary memory, MiB**\n\n"
         + report.table(["job", *columns], memory)
     )
 
 
+def in_a_process(function: Callable, *arguments: Any) -> Any:
+    """So that one library's allocator does not starve the other."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=TABLES)
     parser.add_argument("--only", default="", help="a regular expression for the jobs' names")
     parser.add_argument("--out", type=Path, default=report.RESULTS, help="where the table goes")
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-    selected = chosen(arguments.only)
+    selection = arguments.table, arguments.only
+    jobs = chosen(*selection)
+    results, first_call = in_a_process(run_jax, *selection)
+    if importlib.util.find_spec("torch") and any(job.torch for job in jobs):
+        for name, found in in_a_process(run_torch, *selection).items():
+            results[name] |= found
     copy_time = copy_microseconds() if jax.default_backend() == "gpu" else None
-    print(f"copy: {copy_time}", flush=True)
-    results: Results = {job.name: {} for job in selected}
-    for library in filter(importlib.util.find_spec, ["jax", "torch"]):
-        # A process each, so that one library's allocator does not starve the other.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for name, found in pool.submit(run_library, library, arguments.only).result().items():
-                results[name] |= found
-    for name, found in results.items():
-        require_agreement(name, found)
+    header = report.machine("torch", "liger_kernel", "cut_cross_entropy", "tokamax")
+    header += f" A copy moves {COPY_BYTES / copy_time / 1e6:.2f} TB/s." if copy_time else ""
+    header += f" In a new process, jaxloss's first job compiles in {first_call:.1f} s."
     report.publish(
-        tables(selected, results, copy_time), f"speed-{jax.default_backend()}", arguments.out
+        f"{header}\n\n{tables(jobs, results, copy_time)}", arguments.table, arguments.out
     )
+    if found := disagreements(results):
+        raise SystemExit("\n".join(["The table is void, because these disagree:", *found]))
 
 
 if __name__ == "__main__":

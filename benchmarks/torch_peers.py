@@ -1,6 +1,7 @@
-"""The same jobs in PyTorch: eager, `torch.compile`, and Liger Kernel where it has one."""
+"""The same jobs in PyTorch: `torch.compile`, Liger Kernel and Cut Cross-Entropy."""
 
 import importlib.util
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import inputs, timing
-from benchmarks.jobs import Job, Result
+from benchmarks.job import Job, Result
 
 
 def sigmoid(x: Tensor, y: Tensor) -> Tensor:
@@ -38,6 +39,36 @@ def siglip(images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor) -> Tensor
     return len(images) * sigmoid(logits, torch.eye(len(images), device=images.device))
 
 
+def clip(images: Tensor, texts: Tensor, scale: Tensor) -> Tensor:
+    logits, own = (
+        scale * (images @ texts.T).float(),
+        torch.arange(len(images), device=images.device),
+    )
+    return (functional.cross_entropy(logits, own) + functional.cross_entropy(logits.T, own)) / 2
+
+
+def softmax_js(x: Tensor, teacher: Tensor) -> Tensor:
+    logs = [functional.log_softmax(logits.float(), -1) for logits in (x, teacher)]
+    log_m = torch.logaddexp(*logs) - math.log(2)
+    return sum((log_x.exp() * (log_x - log_m)).sum(-1) for log_x in logs).mean() / 2
+
+
+def softmax_focal(x: Tensor, indices: Tensor) -> Tensor:
+    surprise = functional.cross_entropy(x.float(), indices, reduction="none")
+    return ((1 - (-surprise).exp()) ** 2 * surprise).mean()
+
+
+def asymmetric(x: Tensor, y: Tensor) -> Tensor:
+    x, y = x.float(), y.float()
+    m = (x.sigmoid() - 0.05).clamp(min=0)
+    return (-y * functional.logsigmoid(x) - (1 - y) * m**4 * torch.log1p(-m)).mean()
+
+
+def sparse(x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    listed = x.gather(-1, indices).float()
+    return (values * (x.float().logsumexp(-1, keepdim=True) - listed)).sum(-1).mean()
+
+
 MEANS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": sigmoid,
     "positives": positives,
@@ -48,25 +79,71 @@ MEANS: dict[str, Callable[..., Tensor]] = {
     "distillation": distillation,
     "linear": lambda features, w, indices: w.shape[1] * positives(features @ w, indices),
     "siglip": siglip,
+    "clip": clip,
+    "softmax_js": softmax_js,
+    "softmax_focal": softmax_focal,
+    "asymmetric": asymmetric,
+    "sparse": sparse,
+    "head": lambda h, w, labels: functional.cross_entropy((h @ w.T).float(), labels),
 }
+
+
+def _contenders(name: str, tensors: list[Tensor]) -> list[tuple[str, Callable[..., Tensor]]]:
+    """A name that comes several times keeps its best time."""
+    if not tensors[0].is_cuda:
+        return [("PyTorch eager", MEANS[name])]
+    torch.compiler.reset()
+    found = [("torch.compile", torch.compile(MEANS[name], dynamic=False))]
+    if name == "head" and importlib.util.find_spec("cut_cross_entropy"):
+        from cut_cross_entropy import linear_cross_entropy
+
+        found.append(("Cut Cross-Entropy", partial(linear_cross_entropy, filter_eps=None)))
+    if not importlib.util.find_spec("liger_kernel"):
+        return found
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+    from liger_kernel.transformers.cross_entropy import LigerCrossEntropyLoss
+    from liger_kernel.transformers.jsd import LigerJSD
+
+    def in_chunks(count: int, h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+        defaults = (
+            None,
+            None,
+            -100,
+            0.0,
+            0.0,
+            "mean",
+            None,
+            False,
+            None,
+            False,
+            False,
+            False,
+            None,
+            None,
+        )
+        chunk_mem_const = math.ceil(len(w) / (count * w.shape[1]))
+        return LigerFusedLinearCrossEntropyFunction.apply(h, w, labels, *defaults, chunk_mem_const)[
+            0
+        ]
+
+    def js(*logits: Tensor) -> Tensor:
+        return LigerJSD()(*(functional.log_softmax(x.float(), -1) for x in logits))
+
+    # Last, because Liger's cross-entropy overwrites the logits.
+    liger = {"integer": [LigerCrossEntropyLoss()], "softmax_js": [js]}
+    liger["head"] = [partial(in_chunks, count) for count in (1, 2, 4, 8)]
+    return found + [("Liger", function) for function in liger.get(name, [])]
 
 
 def measure(job: Job) -> dict[str, Result]:
     if job.torch is None:
         return {}
-    tensors = [torch.from_dlpack(array) for array in inputs.draw(job.inputs)]
+    tensors = [torch.from_dlpack(array).clone() for array in inputs.draw(job.inputs)]
     tensors = [t.long() if t.dtype == torch.int32 else t for t in tensors]
+    if job.torch == "head":  # PyTorch keeps a layer's weight as [C, D].
+        tensors[1] = tensors[1].T.contiguous()
     moving = [t.requires_grad_() for t in tensors[: job.moving]]
     on_gpu = tensors[0].is_cuda
-
-    torch.compiler.reset()
-    contenders = {"PyTorch eager": MEANS[job.torch]}
-    if on_gpu:
-        contenders["torch.compile"] = torch.compile(MEANS[job.torch], dynamic=False)
-    if on_gpu and job.torch == "integer" and importlib.util.find_spec("liger_kernel"):
-        from liger_kernel.transformers.cross_entropy import LigerCrossEntropyLoss
-
-        contenders["Liger"] = LigerCrossEntropyLoss()  # Last: it overwrites the logits.
 
     def step(mean: Callable[..., Tensor]) -> list[Tensor]:
         loss = mean(*tensors)
@@ -76,12 +153,13 @@ def measure(job: Job) -> dict[str, Result]:
         if on_gpu:
             torch.cuda.synchronize()
 
-    results = {}
-    for name, mean in contenders.items():
+    results: dict[str, Result] = {}
+    for name, mean in _contenders(job.torch, tensors):
         call = partial(step, mean)
         checks = [float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in call()[:2]]
         time = timing.microseconds({name: call}, wait)[name]
-        results[name] = Result(time, _temporary_bytes(call) if on_gpu else None, checks)
+        if name not in results or time < results[name].microseconds:
+            results[name] = Result(time, _temporary_bytes(call) if on_gpu else None, checks)
     if on_gpu:
         torch.cuda.empty_cache()
     return results

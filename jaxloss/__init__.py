@@ -11,8 +11,9 @@ from jaxloss._core.options import (
     Statistic,
 )
 from jaxloss._core.sparse_labels import Positives, SparseLabels
+from jaxloss._losses.contrastive import clip_loss, siglip_loss
 from jaxloss._losses.divergence import kl_divergence, softmax_js_divergence, softmax_kl_divergence
-from jaxloss._losses.linear import clip_loss, linear_sigmoid_cross_entropy, siglip_loss
+from jaxloss._losses.linear import linear_sigmoid_cross_entropy
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels, softmax_focal_loss
 from jaxloss._losses.probabilities import (
     binary_cross_entropy,

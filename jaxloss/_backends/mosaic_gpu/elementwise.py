@@ -14,7 +14,7 @@ from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, weighed
 from jaxloss._core.numerics import using_reciprocal
 
-_LOOKAHEAD = 2
+_LONG_FORMULA = 40  # Operations in its rule.
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted) -> Operands:
@@ -44,6 +44,20 @@ def _as_one_row(job: Job, operands: Operands, wanted: Wanted) -> tuple[Array, Op
     return jax.tree.map(lambda output: output[:size].reshape(shape), outputs)
 
 
+def _lookahead(job: Job, operands: Operands) -> int:
+    """How many tiles ahead a block prefetches.
+
+    A long formula needs two to hide its loads. With a short one, more blocks fit on a
+    multiprocessor, and two would push each other's data out of the L2 cache.
+    """
+    dense = jax.eval_shape(job.with_dense_labels, operands)
+    one = {
+        k: jax.ShapeDtypeStruct((), v.dtype if v.dtype == bool else job.dtype)
+        for k, v in dense.items()
+    }
+    return 1 + (len(jax.make_jaxpr(job.element_gradient)(one).eqns) > _LONG_FORMULA)
+
+
 def _stream(
     job: Job, operands: Operands, wanted: Wanted, column_axes: int
 ) -> tuple[Array, Operands]:
@@ -53,8 +67,7 @@ def _stream(
     cut = geometry.streaming_cut(width, logits.itemsize)
     table = Table(job, operands, column_axes, cut)
     sums_rows = any(a in job.sum_axes and logits.shape[a] > 1 for a in range(-column_axes, 0))
-    # In tiles. Any further ahead, blocks push each other's data out of the L2 cache.
-    lookahead = _LOOKAHEAD * (1 + any(operands[name].itemsize == 1 for name in table.per_column))
+    lookahead = _lookahead(job, operands)
 
     def elementwise(index: Array, refs: Refs, outputs: Refs, _: Refs) -> None:
         tiles = RowTiles(table, refs, lax.div(index, cut.blocks), lax.rem(index, cut.blocks))

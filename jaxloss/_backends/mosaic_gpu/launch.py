@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._core.job import Operands
-from jaxloss._core.mesh import varying, varying_axes
 
 Refs = dict[str, Any]
 
@@ -57,8 +56,7 @@ def launch(
     )
     found = dict(zip(fresh, call(*inputs.values(), *updated.values()), strict=True))
     # Without the barrier, XLA may point such an output at a slice that the kernel never writes.
-    found |= {name: lax.optimization_barrier(jax.freeze(ref)) for name, ref in updated.items()}
-    return {name: varying(array, varying_axes(*inputs.values())) for name, array in found.items()}
+    return found | {k: lax.optimization_barrier(jax.freeze(ref)) for k, ref in updated.items()}
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any, dtype: Any = jnp.float32) -> Array:

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -113,15 +112,9 @@ def _listed(job: Job, operands: Operands, classes: int) -> Operands:
         return {}
     examples, slots = operands["logits"].shape[:-1], operands[INDICES].shape[-1]
     indices, values = (jnp.broadcast_to(operands[k], (*examples, slots)) for k in (INDICES, VALUES))
-    is_same, is_earlier = (
-        indices[..., None] == indices[..., None, :],
-        np.tri(slots, k=-1, dtype=np.float32),
-    )
-    summands = values[..., None, :].astype(job.dtype), jnp.broadcast_to(is_earlier, is_same.shape)
-    values, repeats = jnp.where(is_same[None], jnp.stack(jnp.broadcast_arrays(*summands)), 0.0).sum(
-        -1
-    )
-    is_used = (repeats == 0) & (indices >= 0) & (indices < classes)
+    is_same, slot = indices[..., None] == indices[..., None, :], jnp.indices(indices.shape)[-1]
+    values = jnp.where(is_same, values[..., None, :].astype(job.dtype), 0.0).sum(-1)
+    is_used = (jnp.argmax(is_same, -1) == slot) & (indices >= 0) & (indices < classes)
     parts = {
         f"labels.{k}": pick_each(v, indices, ()) for k, v in operands.items() if job.in_tile(k)
     }

@@ -95,9 +95,12 @@ def prepare(
 
     def rare(products: Array) -> tuple[Array, Operands]:
         def mark(slot: Array, marks: Array) -> Array:
-            return jnp.where(offsets(slot) == columns(), 1.0, marks)
+            return jnp.where(offsets(slot) == columns(), columns(), marks)
 
-        hits = lax.fori_loop(first, stop, mark, filled(_SHAPE, 0.0, LAYOUT)) != 0
+        hits = (
+            lax.fori_loop(first + 1, stop, mark, plgpu.layout_cast(offsets(first), LAYOUT))
+            == columns()
+        )
         tile = {name: load(name) for name in RARE if name in epilogue.names}
         return of_tile(
             products, {k: v != 0 if k == "class_mask" else v for k, v in tile.items()}, hits

@@ -1,7 +1,6 @@
-"""The jobs of the headline table."""
+"""Jobs on logits or probabilities that exist as an array."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,51 +9,18 @@ from jax import Array
 
 import jaxloss
 from benchmarks import jax_peers
-from benchmarks.inputs import Input, binary, indices, layer, logits, pairs
+from benchmarks.inputs import Input, binary, indices, layer, logits
+from benchmarks.job import Function, Job, mean_of, size
 
 BF16, F32 = jnp.bfloat16, jnp.float32
-Function = Callable[..., Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    name: str
-    inputs: tuple[Input, ...]
-    # Both give a scalar. Ours also takes `implementation`, if it has a kernel.
-    ours: Function
-    optax: Function | None
-    torch: str | None = None
-    # How many leading inputs get a gradient. 0 is the value alone.
-    moving: int = 1
-    paths: tuple[str, ...] = ("mosaic_gpu", "xla")
-    memory_bound: bool = True
-    others: dict[str, Function] = dataclasses.field(default_factory=dict)
-
-    @property
-    def bytes_moved(self) -> int:
-        """Each input read once and each gradient written once."""
-        return sum(spec.nbytes for spec in self.inputs + self.inputs[: self.moving])
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    microseconds: float
-    temporary_bytes: int | None
-    # The size of the loss and of its first gradient, on which all libraries must agree.
-    checks: list[float]
 
 
 def with_positives(x: Array, indices: Array, **options: Any) -> Array:
     return jaxloss.sigmoid_binary_cross_entropy(x, jaxloss.Positives(indices), **options)
 
 
-def linear(features: Array, kernel: Array, indices: Array, **options: Any) -> Array:
-    labels = jaxloss.Positives(indices)
-    return jaxloss.linear_sigmoid_cross_entropy(features, kernel, labels, **options)
-
-
-def siglip(images: Array, texts: Array, scale: Array, bias: Array, **options: Any) -> Array:
-    return jaxloss.siglip_loss(images, texts, scale=scale, bias=bias, **options)
+def _with_sparse_labels(x: Array, indices: Array, values: Array, **options: Any) -> Array:
+    return jaxloss.softmax_cross_entropy(x, jaxloss.SparseLabels(indices, values), **options)
 
 
 def _ours(function: Function, *extra: str, **fixed: Any) -> Function:
@@ -69,43 +35,39 @@ def _ours(function: Function, *extra: str, **fixed: Any) -> Function:
     return mean
 
 
-def _mean(terms: Function) -> Function:
-    return lambda *arrays: terms(*arrays).mean()
-
-
 _sigmoid = partial(_ours, jaxloss.sigmoid_binary_cross_entropy)
 _integer = partial(_ours, jaxloss.softmax_cross_entropy_with_integer_labels)
 
 
-def _size(*shape: int) -> str:
-    return "×".join(map(str, shape))
-
-
 def _sigmoid_job(shape: tuple[int, int], dtype: Any, labels: Any = None, **traits: Any) -> Job:
-    name = f"sigmoid {_size(*shape)} {jnp.dtype(dtype)}"
+    name = f"sigmoid {size(*shape)} {jnp.dtype(dtype)}"
     name += f", {jnp.dtype(labels)} labels" if labels else ""
     arrays = logits(shape, dtype), binary(shape, labels or dtype)
-    return Job(name, arrays, _sigmoid(), _mean(jax_peers.sigmoid), **{"torch": "sigmoid"} | traits)
+    return Job(
+        name, arrays, _sigmoid(), mean_of(jax_peers.sigmoid), **{"torch": "sigmoid"} | traits
+    )
 
 
 def _softmax_job(shape: tuple[int, int], dtype: Any = BF16, **traits: Any) -> Job:
     arrays = logits(shape, dtype), indices(shape[:1], shape[1])
-    name = f"softmax {_size(*shape)} {jnp.dtype(dtype)}"
-    return Job(name, arrays, _integer(), _mean(jax_peers.integer), **{"torch": "integer"} | traits)
-
-
-def _variant(job: Job, note: str, ours: Function, optax: Function | None, *extra: Input) -> Job:
+    name = f"softmax {size(*shape)} {jnp.dtype(dtype)}"
     return Job(
-        f"{job.name}, {note}", job.inputs + extra, ours, optax and _mean(optax), paths=job.paths
+        name, arrays, _integer(), mean_of(jax_peers.integer), **{"torch": "integer"} | traits
     )
 
 
+def _variant(job: Job, note: str, ours: Function, optax: Function | None, *extra: Input) -> Job:
+    return Job(f"{job.name}, {note}", job.inputs + extra, ours, optax and mean_of(optax))
+
+
 def _value_only(job: Job) -> Job:
-    return dataclasses.replace(job, name=f"{job.name}, value only", moving=0, torch=None)
+    return dataclasses.replace(
+        job, name=f"{job.name}, value only", moving=0, torch=None, also_xla=False
+    )
 
 
 def _small_jobs() -> list[Job]:
-    traits: dict[str, Any] = {"torch": None, "paths": (), "memory_bound": False}
+    traits: dict[str, Any] = {"torch": None, "memory_bound": False}
     shapes = [(32, 10), (128, 1000), (1024, 1024)]
     return [make(shape, F32, **traits) for make in (_sigmoid_job, _softmax_job) for shape in shapes]
 
@@ -170,7 +132,6 @@ def _sigmoid_variants(base: Job) -> list[Job]:
 
 def _softmax_variants(base: Job) -> list[Job]:
     rows, classes = base.inputs[0].shape
-    base = dataclasses.replace(base, paths=())
     return [
         *(
             _softmax_job(shape, torch=None)
@@ -189,63 +150,43 @@ def _softmax_variants(base: Job) -> list[Job]:
     ]
 
 
-def _layer_jobs() -> list[Job]:
-    traits: dict[str, Any] = {"paths": ("xla",), "memory_bound": False}
-    matmuls = {"three matmuls": jax_peers.three_matmuls}
-    scan = {"Optax in a scan": _mean(jax_peers.linear_by_scan)}
-    shapes = {
-        (8192, 128, 262144): scan,
-        (4096, 768, 131072): scan | matmuls,
-        (256, 768, 670091): {},
-        (128, 768, 2812281): {},
-    }
+def _newer_losses(sigmoid: Job, softmax: Job, distillation: Job) -> list[Job]:
+    def like(job: Job, name: str, ours: Function, peer: str, *arrays: Input) -> Job:
+        name = f"{name} {job.name.split(' ', 1)[1]}"
+        return Job(name, arrays or job.inputs, _ours(ours), mean_of(getattr(jax_peers, peer)), peer)
+
+    (rows, classes), x = softmax.inputs[0].shape, softmax.inputs[0]
+    top = indices((rows, 64), classes), Input("distribution", (rows, 64), F32)
     return [
-        Job(
-            f"linear {_size(*shape)}",
-            layer(*shape, BF16),
-            linear,
-            _mean(jax_peers.linear),
-            "linear",
-            2,
-            others=others,
-            **traits,
-        )
-        for shape, others in shapes.items()
-    ] + [
-        Job(
-            f"SigLIP {count} pairs × 768",
-            pairs(count, 768, BF16),
-            siglip,
-            _mean(jax_peers.siglip),
-            "siglip",
-            4,
-            others=matmuls,
-            **traits,
-        )
-        for count in (16384, 32768)
+        like(distillation, "Jensen-Shannon", jaxloss.softmax_js_divergence, "softmax_js"),
+        like(softmax, "softmax focal", jaxloss.softmax_focal_loss, "softmax_focal"),
+        like(sigmoid, "asymmetric", jaxloss.asymmetric_loss, "asymmetric"),
+        like(softmax, "64 sparse labels", _with_sparse_labels, "sparse", x, *top),
     ]
 
 
 def gpu_jobs() -> list[Job]:
     shape, wide = (8192, 32768), (4096, 131072)
-    size = _size(*shape)
+    title = size(*shape)
     sigmoid, softmaxes = (
-        _sigmoid_job(shape, BF16),
-        [_softmax_job(s) for s in [(16384, 32768), (8192, 131072)]],
+        _sigmoid_job(shape, BF16, also_xla=True),
+        [_softmax_job(s, also_xla=True) for s in [(16384, 32768), (8192, 131072)]],
     )
     focal = Job(
-        f"focal {size} bfloat16",
+        f"focal {title} bfloat16",
         sigmoid.inputs,
         _ours(jaxloss.sigmoid_focal_loss, alpha=0.25),
-        _mean(jax_peers.focal),
+        mean_of(jax_peers.focal),
         "focal",
+        also_xla=True,
     )
     distillation = Job(
-        f"distillation {_size(*wide)} bfloat16",
+        f"distillation {size(*wide)} bfloat16",
         (logits(wide, BF16),) * 2,
         _ours(jaxloss.softmax_kl_divergence, temperature=2.0),
-        _mean(jax_peers.distillation),
+        mean_of(jax_peers.distillation),
         "distillation",
+        also_xla=True,
     )
     probabilities = Input("uniform", shape, F32), binary(shape, F32)
     distributions = Input("log_distribution", shape, F32), Input("distribution", shape, F32)
@@ -253,57 +194,41 @@ def gpu_jobs() -> list[Job]:
     return [
         _sigmoid_job(shape, F32),
         sigmoid,
-        _sigmoid_job(shape, BF16, jnp.int8),
+        _sigmoid_job(shape, BF16, jnp.int8, torch=None),
         _sigmoid_job(shape, BF16, bool),
         Job(
-            f"Positives {size} bfloat16",
+            f"Positives {title} bfloat16",
             (logits(shape, BF16), indices((8192, 8), 32768)),
             _ours(with_positives),
-            _mean(jax_peers.positives),
+            mean_of(jax_peers.positives),
             "positives",
         ),
         focal,
         Job(
-            f"BCE {size} float32",
+            f"BCE {title} float32",
             probabilities,
             _ours(jaxloss.binary_cross_entropy),
-            _mean(jax_peers.binary),
+            mean_of(jax_peers.binary),
             "binary",
-            paths=(),
         ),
         Job(
-            f"KL {size} float32",
+            f"KL {title} float32",
             distributions,
             _ours(jaxloss.kl_divergence),
-            _mean(jax_peers.kl),
+            mean_of(jax_peers.kl),
             "kl",
-            paths=(),
         ),
         *softmaxes,
         _softmax_job((2**23, 21)),
         distillation,
+        *_newer_losses(sigmoid, softmaxes[1], distillation),
         *_sigmoid_variants(sigmoid),
         *softmax_variants,
         *map(_value_only, [focal, *softmaxes, distillation, *softmax_variants[2:4]]),
         *_small_jobs(),
-        *_layer_jobs(),
     ]
 
 
 def cpu_jobs() -> list[Job]:
-    traits: dict[str, Any] = {"paths": (), "memory_bound": False}
-    shape = (512, 64, 32768)
-    return [
-        _sigmoid_job((2048, 2048), F32, **traits),
-        _softmax_job((2048, 2048), F32, **traits),
-        *_small_jobs(),
-        Job(
-            f"linear {_size(*shape)} float32",
-            layer(*shape, F32),
-            linear,
-            _mean(jax_peers.linear),
-            "linear",
-            2,
-            **traits,
-        ),
-    ]
+    jobs = [make((2048, 2048), F32, memory_bound=False) for make in (_sigmoid_job, _softmax_job)]
+    return [*jobs, *map(_value_only, jobs), *_small_jobs()]

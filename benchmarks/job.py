@@ -1,0 +1,48 @@
+"""What a benchmark's job is, and what is measured of it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.inputs import Input
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: str
+    inputs: tuple[Input, ...]
+    # Both give a scalar. Ours also takes `implementation`, if `also_xla`.
+    ours: Function
+    optax: Function | None
+    # The name of the same job in `torch_peers`.
+    torch: str | None = None
+    # How many leading inputs get a gradient. 0 is the value alone.
+    moving: int = 1
+    also_xla: bool = False
+    # The limit is the time of these bare matmuls if they are given, or else that of memory.
+    matmuls: Function | None = None
+    memory_bound: bool = True
+    others: dict[str, Function] = dataclasses.field(default_factory=dict)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each input read once and each gradient written once."""
+        return sum(spec.nbytes for spec in self.inputs + self.inputs[: self.moving])
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    microseconds: float
+    temporary_bytes: int | None
+    # The size of the loss and of its first gradient, on which all libraries must agree.
+    checks: list[float]
+
+
+def size(*shape: int) -> str:
+    return "×".join(map(str, shape))
+
+
+def mean_of(terms: Function) -> Function:
+    return lambda *arrays: terms(*arrays).mean()

@@ -1,0 +1,180 @@
+"""Losses that compare every image with every text, without the matrix of all pairs."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._core import mesh
+from jaxloss._core.formula import Formula, Operand, Role, Term
+from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.options import AxisName, Implementation, Input
+from jaxloss._core.sparse_labels import Positives
+from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
+from jaxloss._losses.sigmoid import SIGMOID
+from jaxloss._pipeline import arguments
+from jaxloss._pipeline.loss import compute
+
+
+def siglip_loss(
+    image_embeddings: Input,
+    text_embeddings: Input,
+    *,
+    scale: Input,
+    bias: Input,
+    axis_name: AxisName = None,
+    implementation: Implementation = None,
+) -> Array:
+    """SigLIP's pairwise sigmoid loss, without the matrix of all pairs.
+
+    With `z = scale * (image @ text.T) + bias`, the loss is
+    `(sum(softplus(-z[i, i])) + sum(softplus(z[i, j]) for j != i)) / N`. It neither
+    normalises the embeddings nor exponentiates `scale`.
+
+    Args:
+        image_embeddings: `[N, D]`.
+        text_embeddings: `[N, D]`. Row `i` is the only positive of image `i`.
+        scale: A scalar.
+        bias: A scalar.
+        axis_name: Inside `shard_map`, the mesh axis that the pairs are split over. The
+            result is then the loss of the global batch, on every device.
+
+    Returns:
+        A scalar.
+
+    Examples:
+        >>> print(f"{jaxloss.siglip_loss(jnp.eye(4), jnp.eye(4), scale=10.0, bias=-5.0):.4f}")
+        0.0269
+    """
+    images, texts, own_text = _pairs(image_embeddings, text_embeddings, axis_name)
+    bias = arguments.scalar("bias", arguments.as_array("bias", bias))
+    return compute(
+        SIGMOID,
+        {"reduction": "batchmean", "implementation": implementation},
+        logits=LinearLogits(images, texts.T, scale=scale, bias=bias),
+        labels=Positives(own_text[:, None]),
+        ring_name=axis_name,
+    )
+
+
+def clip_loss(
+    image_embeddings: Input,
+    text_embeddings: Input,
+    *,
+    scale: Input,
+    axis_name: AxisName = None,
+    implementation: Implementation = None,
+) -> Array:
+    """CLIP's contrastive loss, without the matrix of all pairs.
+
+    The mean of the image-to-text and the text-to-image cross-entropies of
+    `scale * (image @ text.T)`. It neither normalises the embeddings nor exponentiates `scale`.
+
+    Args:
+        image_embeddings: `[N, D]`.
+        text_embeddings: `[N, D]`. Row `i` is the only match of image `i`.
+        scale: A scalar.
+        axis_name: Inside `shard_map`, the mesh axis that the pairs are split over. The
+            result is then the loss of the global batch, on every device.
+
+    Returns:
+        A scalar.
+
+    Examples:
+        >>> print(f"{jaxloss.clip_loss(jnp.eye(4), jnp.eye(4), scale=2.0):.4f}")
+        0.3408
+    """
+    images, texts, own = _pairs(image_embeddings, text_embeddings, axis_name)
+    scale = arguments.floats("scale", arguments.as_array("scale", scale))
+    if images.shape[0] == 0:
+        return jnp.array(jnp.nan, arguments.arithmetic_dtype([images, texts]))
+    return _clip(mesh.as_shards(axis_name), implementation, own, images, texts, scale)
+
+
+def _both_directions(
+    shards: mesh.Shards,
+    implementation: Implementation,
+    own: Array,
+    images: Array,
+    texts: Array,
+    scale: Array,
+) -> tuple[Array, list[dict[str, Array]]]:
+    """CLIP's loss, and the statistics of each image's softmax and of each text's."""
+    found = [
+        softmax_cross_entropy_with_integer_labels(
+            LinearLogits(queries, lax.all_gather(keys, shards, tiled=True).T, scale=scale),
+            own,
+            reduction="mean",
+            statistics=("log_prob", "logsumexp"),
+            implementation=implementation,
+        )
+        for queries, keys in [(images, texts), (texts, images)]
+    ]
+    return lax.pmean((found[0][0] + found[1][0]) / 2, shards), [found[0][1], found[1][1]]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _clip(shards: mesh.Shards, implementation: Implementation, *arrays: Array) -> Array:
+    return _both_directions(shards, implementation, *arrays)[0]
+
+
+@_clip.defjvp
+def _(
+    shards: mesh.Shards, implementation: Implementation, primals: tuple, tangents: tuple
+) -> tuple:
+    """Once both normalisers are known, the two directions share their gradient's matmuls."""
+    loss, (rows, columns) = _both_directions(shards, implementation, *primals)
+
+    def with_the_same_gradient(images: Array, texts: Array, scale: Array) -> Array:
+        return compute(
+            _CLIP_GRADIENT,
+            {"reduction": "batchmean", "weights": 0.5, "implementation": implementation},
+            logits=LinearLogits(images, texts.T, scale=scale),
+            labels=Positives(primals[0][:, None]),
+            of_row=rows["logsumexp"][:, None],
+            of_column=columns["logsumexp"][None],
+            at_match=(jnp.expm1(rows["log_prob"]) + jnp.expm1(columns["log_prob"]))[:, None],
+            ring_name=shards,
+        )
+
+    return loss, jax.jvp(with_the_same_gradient, primals[1:], tangents[1:])[1]
+
+
+def _clip_rule(
+    logits: Array, labels: Array, of_row: Array, of_column: Array, at_match: Array
+) -> Array:
+    """Each logit's two probabilities, less 2 for a match."""
+    return jnp.where(labels, at_match, jnp.exp(logits - of_row) + jnp.exp(logits - of_column))
+
+
+def _clip_antiderivative(logits: Array, labels: Array, **known: Array) -> Array:
+    return _clip_rule(logits, labels, **known) * jnp.where(labels, logits, 1.0)
+
+
+_CLIP_GRADIENT = Formula(
+    _clip_antiderivative,
+    _clip_rule,
+    Term.ELEMENT,
+    {"logits": Operand(Role.LOGITS), "labels": Operand(Role.ELEMENT)}
+    | dict.fromkeys(["of_row", "of_column", "at_match"], Operand(Role.CLASS)),
+)
+
+
+def _pairs(image_embeddings: Input, text_embeddings: Input, axis_name: AxisName) -> list[Array]:
+    """Both sets of embeddings, and the index of each pair in the global batch."""
+    given = {"image_embeddings": image_embeddings, "text_embeddings": text_embeddings}
+    images, texts = (arguments.floats(k, arguments.as_array(k, v)) for k, v in given.items())
+    if images.ndim != 2 or images.shape != texts.shape:
+        raise ValueError(
+            "image_embeddings and text_embeddings must both be [N, D], one row for each pair, "
+            f"but they have shapes {images.shape} and {texts.shape}."
+        )
+    shards, count = mesh.as_shards(axis_name), images.shape[0]
+    # Without `check_vma`, not even a device's own index is known to vary.
+    first = mesh.first_index(count, shards)
+    if not mesh.varying_axes(first) <= mesh.varying_axes(images) & mesh.varying_axes(texts):
+        raise mesh.not_split_error(axis_name, "the embeddings", "the pairs")
+    return [images, texts, first + jnp.arange(count, dtype=jnp.int32)]
