@@ -89,7 +89,9 @@ def _label_values(indices):
 
 def _sparse(x, indices, **options):
     indices = jnp.asarray(indices)
-    values = jnp.zeros_like(indices, np.float32) + jnp.expand_dims(_label_values(np.zeros(indices.shape[-1])), range(indices.ndim - 1))
+    values = jnp.zeros_like(indices, np.float32) + jnp.expand_dims(
+        _label_values(np.zeros(indices.shape[-1])), range(indices.ndim - 1)
+    )
     return jaxloss.softmax_cross_entropy(x, jaxloss.SparseLabels(indices, values), **options)
 
 

@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 
 from jaxloss._backends.mosaic_gpu import hardware
 from jaxloss._core.backend import Target
-from jaxloss._pipeline import dispatch
+from jaxloss._pipeline import dispatch, vmap_first
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -82,12 +82,14 @@ def path(request, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu
 
     monkeypatch.setattr("jaxloss._backends.mosaic_gpu.intrinsics.interpreted", True)
-    # The interpreter is made of ordered callbacks, which the primitive must then declare.
+    # The interpreter is made of ordered callbacks, which the primitives must then declare.
     effects = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
-    result_types = dispatch.primitive.abstract_eval
-    monkeypatch.setattr(
-        dispatch.primitive, "abstract_eval", lambda *a, **k: (result_types(*a, **k)[0], effects)
-    )
+    for primitive in (dispatch.primitive, vmap_first.primitive):
+
+        def with_effects(*types, result_types=primitive.abstract_eval, **parameters):
+            return result_types(*types, **parameters)[0], effects
+
+        monkeypatch.setattr(primitive, "abstract_eval", with_effects)
     with mosaic_gpu.force_gpu_interpret_mode():
         yield request.param
 

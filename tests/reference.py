@@ -183,7 +183,10 @@ def spread(indices, values, classes):
 def clip(images, texts, scale):
     """The loss, and its gradient in every argument."""
     products, pairs = images @ texts.T, np.arange(len(images))
-    rows, columns = softmax_integer(scale * products, pairs), softmax_integer(scale * products.T, pairs)
+    rows, columns = (
+        softmax_integer(scale * products, pairs),
+        softmax_integer(scale * products.T, pairs),
+    )
     slopes = (rows[1] + columns[1].T) / (2 * len(images))
     gradients = scale * slopes @ texts, scale * slopes.T @ images, (slopes * products).sum()
     return (rows[0].mean() + columns[0].mean()) / 2, gradients

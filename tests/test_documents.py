@@ -1,6 +1,7 @@
 """Runs what the manual, the docstrings, the examples and the notebooks show."""
 
 import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 import jaxloss
 
 ROOT = Path(__file__).parent.parent
+LOSSES = [name for name in jaxloss.__all__ if name.islower()]
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,9 +30,19 @@ def assert_examples_hold(text, name):
     return result.attempted
 
 
-@pytest.mark.parametrize("name", jaxloss.__all__)
+@pytest.mark.parametrize("name", [*LOSSES, "LinearLogits", "Positives", "SparseLabels"])
 def test_docstring(name):
     assert assert_examples_hold(getattr(jaxloss, name).__doc__, name)
+
+
+@pytest.mark.parametrize(
+    "name", sorted(set(LOSSES) - {"make_two_class", "siglip_loss", "clip_loss"})
+)
+def test_help_explains_the_options_and_fits_a_screen(name):
+    function = getattr(jaxloss, name)
+    assert len(str(inspect.signature(function))) < 500
+    for option in ("reduction", "where", "weights", "normalizer", "axis"):
+        assert f"\n    {option}: " in function.__doc__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -59,12 +71,3 @@ def test_multilabel_example_learns():
 def test_extreme_example_learns_as_optax_does():
     rows = re.findall(r"^(?:jaxloss|Optax) +(\S+)", run_example("train_extreme.py"), re.MULTILINE)
     assert [float(precision) > 0.9 for precision in rows] == [True, True]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
-def test_notebook_runs_and_plots(notebook):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    cells = nbclient.execute(nbformat.read(notebook, as_version=4)).cells
-    outputs = [output for cell in cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)

@@ -1,13 +1,15 @@
 """Each error message, and the inputs that must not raise."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import assert_close
+from catalogue import assert_close, value_and_gradient
 
 import jaxloss
-from jaxloss import Positives
+from jaxloss import LinearLogits, Positives, SparseLabels
 from jaxloss import binary_cross_entropy as binary
 from jaxloss import linear_sigmoid_cross_entropy as linear
 from jaxloss import sigmoid_binary_cross_entropy as sigmoid
@@ -15,7 +17,7 @@ from jaxloss import softmax_cross_entropy as softmax
 from jaxloss import softmax_cross_entropy_with_integer_labels as integer
 
 X, Y, INDICES = np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32), np.array([0, 1])
-POSITIVES = Positives(INDICES[:, None])
+POSITIVES, SPARSE = Positives(INDICES[:, None]), SparseLabels(INDICES[:, None], Y[:, :1])
 
 VALUE_ERRORS = {
     "reduction must be one of 'none', 'sum', 'mean', 'batchmean'": lambda: sigmoid(
@@ -79,11 +81,50 @@ VALUE_ERRORS = {
         X, Y.T, POSITIVES, bias=Y[0]
     ),
     "must both be [N, D]": lambda: jaxloss.siglip_loss(X, Y.T, scale=1, bias=0),
+    "where must be boolean, or all 0 and 1, but holds 0.5": lambda: sigmoid(X, Y, where=Y / 2),
+    "where must be boolean, or all 0 and 1, but holds 2": lambda: integer(
+        X, INDICES, where=[[1, 2, 0]]
+    ),
+    "where[:, None, None] for one value a row, where[None, None, :]": lambda: sigmoid(
+        X[None], Y[None], where=[True]
+    ),
+    "class indices in [0, 3), but holds 0.5": lambda: integer(X, [0.5, 1]),
+    "class indices in [0, 3), but holds 2147483647.": lambda: integer(X, np.uint64([0, 2**32 + 1])),
+    "For channels first, pass axis=1": lambda: integer(
+        np.zeros((2, 3, 5, 4)), np.zeros((2, 5, 4), int)
+    ),
+    "labels must not point at a masked class, but holds 2": lambda: integer(
+        X, [0, 2], where=[[True, True, False]]
+    ),
+    "labels must not point at a masked class, but holds 1": lambda: jaxloss.label_cross_entropy(
+        X, INDICES, where=[[1, 0, 1]]
+    ),
+    "pass log_target=True": lambda: jaxloss.kl_divergence(np.log([0.9, 0.1]), np.log([0.1, 0.9])),
+    "Each of statistics must be one of 'log_prob'": lambda: integer(
+        X, INDICES, statistics=("accuracy",)
+    ),
+    "beta must be between 0 and 1": lambda: jaxloss.softmax_js_divergence(X, Y, beta=1),
+    "margin must be in [0, 1]": lambda: jaxloss.asymmetric_loss(X, Y, margin=-1),
+    "SparseLabels.values must be at least 0, but holds -1": lambda: softmax(
+        X, SparseLabels(SPARSE.indices, -SPARSE.values)
+    ),
+    "SparseLabels.values must have the indices' shape": lambda: softmax(
+        X, SparseLabels(SPARSE.indices, X)
+    ),
+    "and it must be the last": lambda: softmax(X, SPARSE, axis=0),
+    "the loss must reduce over them": lambda: sigmoid(LinearLogits(X, Y.T), 1),
+    "For a tied head, pass embedding.T": lambda: integer(LinearLogits(X, Y), INDICES),
+    "softcap must be above 0, but holds 0": lambda: integer(
+        LinearLogits(X, Y.T, softcap=0.0), INDICES
+    ),
     "the predictions are not split over it": lambda: softmax(X, Y, axis_name="model"),
 }
 TYPE_ERRORS = {
-    "where must be boolean": lambda: sigmoid(X, Y, where=Y),
-    "labels must be integers, but has dtype float32": lambda: integer(X, Y),
+    "has dtype float16, which is too coarse": lambda: integer(X, np.float16(INDICES)),
+    "unexpected keyword argument 'reduce'": lambda: sigmoid(X, Y, reduce="mean"),
+    "statistics must be a tuple of names": lambda: integer(X, INDICES, statistics="entropy"),
+    "only softmax_cross_entropy takes as labels": lambda: sigmoid(X, SPARSE),
+    "can stand only for logits": lambda: binary(LinearLogits(X, Y.T), 1),
     "logits must be floating-point, but has dtype bool": lambda: sigmoid(Y > 0, X),
     "logits must be real": lambda: sigmoid(1j, 1),
     "labels must be a rectangular array of numbers": lambda: sigmoid(X, [[0, 1, 1], [1]]),
@@ -110,6 +151,25 @@ def test_invalid_traced_values_give_nan_in_value_and_gradient():
     assert np.isnan(jax.vmap(integer)(X, np.array([-1, 3]))).all()
 
 
+@pytest.mark.parametrize(
+    ("function", "labels", "options"),
+    [
+        (integer, [0, 2], {"where": [[True, True, False]]}),
+        (integer, [0, 1.5], {}),
+        (integer, INDICES, {"where": [1, 2]}),
+        (softmax, Y, {"where": [[1, 1, 0], [1, 0.5, 0]]}),
+        (sigmoid, Y, {"where": [[1], [-1]]}),
+        (sigmoid, Positives([[0.0], [0.5]]), {}),
+        (softmax, SparseLabels([[0], [1]], [[1.0], [-1.0]]), {}),
+    ],
+)
+def test_under_jit_only_the_invalid_example_is_nan(function, labels, options, implementation):
+    total = partial(function, labels=labels, **options, implementation=implementation)
+    for found in value_and_gradient(total, X):
+        assert np.isfinite(found[0]).all()
+        assert np.isnan(found[1]).any()
+
+
 def test_rounding_may_overshoot():
     assert_close(sigmoid(0.0, 1 + 2**-7), np.log(2))
     assert_close(jaxloss.label_cross_entropy([1 + 2**-7, 0], 0), -np.log1p(2**-7))
@@ -127,9 +187,12 @@ def test_ignore_index_with_indices_of_any_form(labels):
     assert_close(integer(X, labels, ignore_index=255), [np.log(3), 0])
 
 
-def test_a_count_past_32_bits_normalises():
-    loss = sigmoid(0.0, 1, reduction="sum", normalizer=np.int64(3 * 2**31))
-    assert_close(loss, np.log(2) / (3 * 2**31))
+@pytest.mark.parametrize(
+    "count", [3 * 10**9, np.int64(3 * 10**9), np.uint64([3 * 10**9]), [3 * 10**9]], ids=repr
+)
+def test_integers_past_32_bits_keep_their_size(count):
+    assert_close(sigmoid([0.0], 1, reduction="sum", normalizer=count), np.log(2) / 3e9)
+    assert_close(sigmoid([0.0], 1, reduction="sum", weights=count), np.log(2) * 3e9)
 
 
 def test_one_invalid_value_among_many_is_named_unless_it_is_masked():

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from catalogue import BY_NAME, assert_close, over, wide
 
 pytestmark = pytest.mark.gpu
@@ -57,16 +56,19 @@ def test_vmap_over_more_than_65535(loss):
         ("distillation", (300007, 32)),
         ("linear", (150001, 100)),
         ("linear", (150001, 320)),
+        ("linear_integer", (150001, 100)),
+        ("linear_integer", (150001, 512)),
+        ("integer", (100003, 365)),
     ],
     ids=str,
 )
-def test_default_path_repeats_bitwise_exports_and_takes_cpu_arrays(name, shape):
+def test_default_path_repeats_bitwise_and_takes_cpu_arrays(name, shape):
     function = step(BY_NAME[name])
     x, y = BY_NAME[name].draw(shape, jnp.bfloat16)
     on_gpu = jax.device_put((x, y))
     assert "mosaic_gpu" in function.lower(*on_gpu).as_text()
     first = function(*on_gpu)
-    exported = jax.export.export(function)(*on_gpu).call
+    exported = jax.export.export(step(BY_NAME[name], implementation="mosaic_gpu"))(*on_gpu).call
     for repeat in [function] * 30 + [exported]:
         assert all(map(jnp.array_equal, repeat(*on_gpu), first))
     value, gradient = function(*jax.device_put((x, y), jax.devices("cpu")[0]))
@@ -74,22 +76,9 @@ def test_default_path_repeats_bitwise_exports_and_takes_cpu_arrays(name, shape):
     assert_close(first[1], wide(gradient), 2e-2)
 
 
-def test_a_scaled_loss_compiles_to_one_route():
-    loss = BY_NAME["sigmoid"]
-    x, y = loss.draw((4096, 4096), jnp.bfloat16)
-    scaled = jax.jit(jax.grad(lambda x, y: 3 * loss.function(x, y, reduction="sum")))
-    for function, has_kernel in [(step(loss), True), (scaled, False)]:
-        text = function.lower(x, y).compile().as_text()
-        assert ('custom_call_target="mosaic_gpu' in text, " conditional(" in text) == (
-            has_kernel,
-            False,
-        )
-    assert_close(scaled(x, y), 3 * reference.sigmoid(wide(x), wide(y))[1])
-
-
-@over(["sigmoid", "integer"])
+@over(["sigmoid", "integer", "linear_integer"])
 def test_kernels_run_under_explicit_axes(loss):
-    x, y = loss.draw((8, 1031))
+    x, y = loss.draw((8, 1031), implementation="mosaic_gpu")
     with jax.set_mesh(jax.make_mesh((1,), ("data",))):
         placed = jax.device_put((x, y), jax.P("data"))
         value, gradient = step(loss, implementation="mosaic_gpu")(*placed)

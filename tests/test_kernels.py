@@ -142,7 +142,9 @@ def test_sparse_labels_with_padding_repeats_and_both_ends(slots, implementation)
 
     def total(x, values):
         labels = jaxloss.SparseLabels(indices, values)
-        return jaxloss.softmax_cross_entropy(x, labels, reduction="sum", implementation=implementation)
+        return jaxloss.softmax_cross_entropy(
+            x, labels, reduction="sum", implementation=implementation
+        )
 
     value, gradients = jax.jit(jax.value_and_grad(total, (0, 1)))(x, values)
     assert_close(value, terms.sum())

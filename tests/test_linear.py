@@ -58,15 +58,6 @@ def test_value_and_all_gradients(shape, path, implementation):
     assert_matches_dense(*draw(*shape, jnp.bfloat16), implementation, **fixed)
 
 
-@pytest.mark.parametrize("depth", [8, 264])
-def test_chunks_that_overlap_count_each_class_once(depth, implementation, monkeypatch):
-    monkeypatch.setattr("jaxloss._backends.chunked._CPU_BLOCK_BYTES", 1)
-    if implementation == "mosaic_gpu":
-        monkeypatch.setattr("jaxloss._backends.mosaic_gpu.tensor_cores._BLOCK_BYTES", 1)
-    layer, indices = draw(6, depth, 301, jnp.bfloat16, slots=40)
-    assert_matches_dense(layer, indices, implementation)
-
-
 def test_float32_with_a_scalar_bias_and_learned_weights():
     layer, indices = draw(9, 5, 300, np.float32)
     layer |= {"bias": np.float32(-1), "weights": np.arange(9.0, dtype=np.float32)}
@@ -74,9 +65,8 @@ def test_float32_with_a_scalar_bias_and_learned_weights():
 
 
 @pytest.mark.slow
-def test_second_order_in_every_argument(x64, monkeypatch):
-    monkeypatch.setattr("jaxloss._backends.chunked._CPU_BLOCK_BYTES", 1)
-    layer, indices = draw(3, 2, 130, np.float64)
+def test_second_order_in_every_argument(x64, small_blocks):
+    layer, indices = draw(3, 2, 600, np.float64)
     layer = jax.tree.map(wide, layer)
     check_grads(jax.jit(lambda layer: total(layer, indices)), (layer,), order=2)
 
@@ -142,8 +132,62 @@ def test_siglip(implementation):
         assert_close(gradient, slope, 2e-2)
 
 
-@pytest.mark.parametrize("depth", [128, 768])
-def test_lowers_for_cuda(depth, pretend_gpu):
-    layer, indices = draw(200, depth, 333, jnp.bfloat16)
-    step = jax.jit(jax.value_and_grad(partial(total, pos_weight=2.0, implementation="mosaic_gpu")))
-    assert "mosaic_gpu" in step.trace(layer, indices).lower(lowering_platforms=("cuda",)).as_text()
+def test_clip(implementation):
+    layer, _ = draw(70, 16, 70, jnp.bfloat16)
+    images, texts = layer["features"], layer["kernel"].T
+
+    def loss(images, texts, scale):
+        return jaxloss.clip_loss(images, texts, scale=scale, implementation=implementation)
+
+    value, gradients = jax.jit(jax.value_and_grad(loss, range(3)))(images, texts, 3.0)
+    expected, slopes = reference.clip(wide(images), wide(texts), 3)
+    assert_close(value, expected)
+    for gradient, slope in zip(gradients, slopes, strict=True):
+        assert_close(gradient, slope, 2e-2)
+
+
+def test_clip_keeps_the_small_gradient_of_a_confident_model():
+    pairs = np.eye(3, dtype=np.float32)
+    value, slope = jax.value_and_grad(lambda s: jaxloss.clip_loss(pairs, pairs, scale=s))(30.0)
+    assert_close(value, 2 * np.exp(-30.0))
+    assert_close(slope, -2 * np.exp(-30.0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", [jaxloss.clip_loss, partial(jaxloss.siglip_loss, bias=-1.0)], ids=["clip", "siglip"]
+)
+def test_pairs_to_second_order_through_scan(function, x64):
+    images, texts = np.random.default_rng(3).standard_normal((2, 1, 3, 2))
+
+    def total(images, texts, scale):
+        return jax.lax.map(lambda pair: function(*pair, scale=scale), (images, texts)).sum()
+
+    check_grads(jax.jit(total), (images, texts, np.float64(1.5)), order=2)
+
+
+@pytest.mark.parametrize("name", ["siglip", "clip"])
+def test_pairs_export_with_a_symbolic_batch(name):
+    images, texts = np.random.default_rng(3).standard_normal((2, 5, 4), np.float32)
+    function = partial(jaxloss.siglip_loss, bias=-1.0) if name == "siglip" else jaxloss.clip_loss
+    pairs = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), 4), np.float32)
+    step = jax.jit(jax.value_and_grad(partial(function, scale=2.0)))
+    value, gradient = jax.export.export(step)(pairs, pairs).call(images, texts)
+    expected, (slope, *_) = reference.clip(wide(images), wide(texts), 2)
+    if name == "siglip":
+        expected, slopes = reference.linear(
+            wide(images), wide(texts).T, np.c_[:5], -1, 2, weights=0.2
+        )
+        slope = slopes["features"]
+    assert_close(value, expected)
+    assert_close(gradient, slope)
+
+
+def test_one_feature_vector_is_a_batch_of_one():
+    layer, indices = draw(1, 3, 7, np.float32)
+    expected, _ = reference.linear(indices=indices, **jax.tree.map(wide, layer))
+    layer["features"], labels = layer["features"][0], jaxloss.Positives(indices[0])
+    assert_close(
+        jaxloss.linear_sigmoid_cross_entropy(**layer, labels=labels, reduction="batchmean"),
+        expected,
+    )

@@ -15,6 +15,7 @@ from jaxloss import LinearLogits
 
 BF16 = jnp.bfloat16
 integer = jaxloss.softmax_cross_entropy_with_integer_labels
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads a CPU's program")
 STATISTICS = ("log_prob", "logsumexp", "entropy", "prediction")
 
 
@@ -160,7 +161,9 @@ def head(request, implementation):
     def make(features, kernel, **parts):
         spare = request.param - len(kernel)
         features = jnp.pad(jnp.asarray(features, BF16), [(0, 0), (0, spare)])
-        return LinearLogits(features, jnp.pad(jnp.asarray(kernel, BF16), [(0, spare), (0, 0)]), **parts)
+        return LinearLogits(
+            features, jnp.pad(jnp.asarray(kernel, BF16), [(0, spare), (0, 0)]), **parts
+        )
 
     return make
 
@@ -193,7 +196,9 @@ def test_small_gradients_add_up(head, path, implementation):
     classes = 300 if path == "interpreted" else 32768
     kernel = np.where(np.arange(classes) == 0, 9, -1)[None]
     rest = (classes - 1) * np.exp(-10.0)
-    step = jax.value_and_grad(lambda h: integer(head(h, kernel), [0], implementation=implementation)[0])
+    step = jax.value_and_grad(
+        lambda h: integer(head(h, kernel), [0], implementation=implementation)[0]
+    )
     value, gradient = jax.jit(step)(np.ones((1, 1), np.float32))
     assert_close(value, np.log1p(rest))
     assert_close(gradient, [[-10 * rest / (1 + rest)]], 5e-3)
@@ -268,7 +273,9 @@ def test_statistics_and_their_gradients(depth, implementation, request):
         _, found = integer(given, labels, reduction="mean", **options, **more)
         return sum(share * found[name].sum() for name, share in shares.items()), found
 
-    gradients, found = jax.jit(jax.grad(total, has_aux=True))(layer if depth else np.float32(logits))
+    gradients, found = jax.jit(jax.grad(total, has_aux=True))(
+        layer if depth else np.float32(logits)
+    )
     assert found["prediction"].dtype == np.int32
     for name in STATISTICS:
         assert_close(found[name], np.where(keep, values[name], 0))
@@ -279,14 +286,20 @@ def test_statistics_and_their_gradients(depth, implementation, request):
         assert_close(gradients, expected)
 
 
-@pytest.mark.parametrize("linear", [("logits",), ("target_logits",), ("logits", "target_logits")], ids="+".join)
+@pytest.mark.parametrize(
+    "linear", [("logits",), ("target_logits",), ("logits", "target_logits")], ids="+".join
+)
 def test_distillation_takes_a_layer_on_either_side(linear, implementation):
     names = {"logits": 8, "target_logits": 12}
-    layers = {name: Case("integer", (6, depth, 301), ("bias",)).draw()[0] for name, depth in names.items()}
+    layers = {
+        name: Case("integer", (6, depth, 301), ("bias",)).draw()[0] for name, depth in names.items()
+    }
     dense = {k: reference.layer_logits(**jax.tree.map(wide, v)) for k, v in layers.items()}
 
     def mean(layers):
-        sides = {k: LinearLogits(**layers[k]) if k in linear else np.float32(dense[k][0]) for k in names}
+        sides = {
+            k: LinearLogits(**layers[k]) if k in linear else np.float32(dense[k][0]) for k in names
+        }
         options = {"temperature": 2.0, "reduction": "mean", "implementation": implementation}
         return jaxloss.softmax_kl_divergence(**sides, **options)
 
@@ -299,9 +312,52 @@ def test_distillation_takes_a_layer_on_either_side(linear, implementation):
         assert_gradients_close(gradients[name], dense[name][1](slopes[name] / 6), layers[name])
 
 
-def matmuls(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile().as_text().count('dot_general"')
+def compiled(function, tokens, depth=16, classes=4096):
+    types = (
+        jax.ShapeDtypeStruct((tokens, depth), np.float32),
+        jax.ShapeDtypeStruct((depth, classes), np.float32),
+    )
+    return jax.jit(function).lower(*types, jax.ShapeDtypeStruct((tokens,), np.int32)).compile()
 
 
-def temporary_bytes(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+def mean(features, kernel, labels, **options):
+    return integer(LinearLogits(features, kernel), labels, reduction="mean", **options)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("function", "matmuls"),
+    [
+        pytest.param(mean, 1, id="value"),
+        pytest.param(jax.value_and_grad(mean), 2, id="frozen"),
+        pytest.param(jax.value_and_grad(mean, (0, 1)), 3, id="both"),
+        pytest.param(
+            jax.grad(partial(mean, statistics=STATISTICS), (0, 1), has_aux=True), 3, id="logged"
+        ),
+    ],
+)
+def test_only_the_matmuls_that_are_needed_run(function, matmuls):
+    assert compiled(function, 64, classes=300).as_text().count(" dot(") == matmuls
+
+
+@on_cpu
+@pytest.mark.parametrize("spelling", ["batch", "vmap"])
+def test_memory_does_not_grow_with_the_tokens(spelling):
+    def per_token(features, kernel, labels):
+        return jax.vmap(mean, (0, None, 0))(features, kernel, labels).mean()
+
+    step = jax.value_and_grad(mean if spelling == "batch" else per_token, (0, 1))
+    small, large = (compiled(step, n).memory_analysis().temp_size_in_bytes for n in (2**15, 2**17))
+    assert large < 1.2 * small
+
+
+def test_a_layer_for_each_element_of_a_vmap(implementation):
+    layer, labels, _ = Case("integer", (6, 8, 40)).draw()
+    kernels = np.stack([layer["kernel"], -layer["kernel"], layer["kernel"][::-1]])
+    step = jax.value_and_grad(partial(mean, layer["features"], implementation=implementation))
+    values, gradients = jax.jit(jax.vmap(step, (0, None)))(kernels, labels)
+    for kernel, value, gradient in zip(kernels, values, gradients, strict=True):
+        logits, chain = reference.layer_logits(wide(layer["features"]), wide(kernel))
+        terms, slopes = reference.softmax_integer(logits, labels)
+        assert_close(value, terms.mean())
+        assert_gradients_close({"kernel": gradient}, chain(slopes / 6), layer)

@@ -51,9 +51,29 @@ KERNEL_CASES = {
                          [0, INF, INF, INF], [[0, 0], [1, -1], [-1, 1], [-1, 0]]),
     "per-row weights": (integer, [[0, 0], [0, 0]], [0, 0], {"weights": [0, 2]}, [0, 1.386294],
                         [[0, 0], [-1, 1]]),
-    "label on a masked class": (integer, [1, 2], 0, {"where": [False, True]}, 0, [0, 0]),
+    "no positives": (focal, [0] * 4, 0, {"reduction": "sum", "normalizer": 0}, 0.6931472, [0.2982868] * 4),
+    "slack below 0": (softmax, [0, -1e9], [1, -1e-8], {}, 0, [0, 0]),
+    "slack above 1": (sigmoid, 1000, 1.0078125, {}, 0, 0),
+    "masked NaN pos_weight": (sigmoid, [[0, 0]], [[1, 1]], {"pos_weight": [1, NAN], "where": [[1, 0]]},
+                              [[0.6931472, 0]], [[-0.5, 0]]),
+    "infinite weight, masked row": (sigmoid, np.zeros((2, 256)), 1,
+                                    {"where": np.arange(512).reshape(2, 256) >= 256, "reduction": "sum",
+                                     "weights": [[INF], [1 / 256]]},
+                                    0.6931472, np.repeat([[0], [-1 / 512]], 256, 1)),
+    "asymmetric, infinite": (jaxloss.asymmetric_loss, [INF, -INF, INF, -INF], [1, 1, 0, 0], {},
+                             [0, INF, 2.440043, 0], [0, -1, 0, 0]),
+    "asymmetric, no margin": (jaxloss.asymmetric_loss, [INF, 200, -INF], 0,
+                              {"margin": 0, "gamma_negative": 0.5}, [INF, 200, 0], [1, 1, 0]),
+    "softmax focal, saturated": (jaxloss.softmax_focal_loss, [[INF, 0], [-INF, 0], [200, 0], [20, 0]],
+                                 [0, 0, 0, 0], {"gamma": 0.5}, [0, INF, 0, 9.357623e-14],
+                                 [[0, 0], [-1, 1], [0, 0], [-1.403643e-13, 1.403643e-13]]),
+    "disjoint and padded": (jaxloss.softmax_js_divergence, [INF, 0, -INF], [-INF, 0, -INF], {}, 0.6931472, [0, 0, 0]),
+    "confident sparse": (softmax, [25, 0, -INF], jaxloss.SparseLabels(np.array([0, -1]), np.array([1, NAN])),
+                         {}, 1.388794e-11, [-1.388794e-11, 1.388794e-11, 0]),
     "underflowing target": (distillation, [0, 0], [0, -120], {}, 0.6931472, [-0.5, 0.5]),
-    "rows of padding": (distillation, [-INF, -INF], [-INF, -INF], {}, 0, [0, 0]),
+    "an empty teacher": (distillation, [0, 0], [-INF, -INF], {}, NAN, [NAN, NAN]),
+    "an empty teacher, JS": (jaxloss.softmax_js_divergence, [0, 0], [-INF, -INF], {}, NAN, [NAN, NAN]),
+    "masked rows of padding": (distillation, [-INF, -INF], [-INF, -INF], {"where": False}, 0, [0, 0]),
 }
 XLA_CASES = {
     "clipped gradient": (jaxloss.binary_cross_entropy, 1e-9, 1, {}, 20.72327, -1e9),
@@ -63,7 +83,7 @@ XLA_CASES = {
 
 
 def assert_case(function, x, y, options, value, gradient):
-    y = y if isinstance(y, jaxloss.Positives) else np.asarray(y)
+    y = y if isinstance(y, jaxloss.Positives | jaxloss.SparseLabels) else np.asarray(y)
     found = value_and_gradient(function, np.asarray(x, np.float32), y, **options)
     np.testing.assert_allclose(found[0], value, rtol=4e-6)
     np.testing.assert_allclose(found[1], gradient, rtol=4e-6)
@@ -85,6 +105,24 @@ def test_case(name):
 def test_curvature_survives_in_the_tails_and_at_zero(z, label):
     exact = mpmath.diff(lambda z: mpmath.log1p(mpmath.exp(z)), z, 2)
     np.testing.assert_allclose(jax.jit(jax.hessian(sigmoid))(z, label), float(exact), rtol=1e-5)
+
+
+def test_focal_curvature_is_finite_far_in_the_tail():
+    with mpmath.workdps(80):
+        exact = mpmath.diff(
+            lambda z: (1 + mpmath.exp(z)) ** -1.5 * mpmath.log1p(mpmath.exp(-z)), 20, 2
+        )
+    curvature = jax.jit(jax.hessian(partial(focal, gamma=1.5)))
+    np.testing.assert_allclose(curvature(20.0, 1), float(exact), rtol=1e-4)
+    assert curvature(45.0, 1) == 0  # The exact value, 9e-49, is below float32's range.
+
+
+def test_forward_mode_and_curvature_follow_the_clamped_rule():
+    def squared(p):
+        return jax.lax.map(lambda p: jaxloss.binary_cross_entropy(p, 1), p[None]).sum() ** 2
+
+    assert_close(jax.jvp(lambda p: jaxloss.binary_cross_entropy(p, 1), [0.0], [1.0])[1], -1e12)
+    assert_close(jax.hessian(squared)(jnp.zeros(())), 2 * 1e24 + 2 * 100 * 1e12)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +155,20 @@ def test_distillation_near_zero(implementation):
     assert 0 <= function([0, 1, 2 + 2**-12], [0.0, 1, 2]) < 6.64e-9 + 1e-7
     slopes = jax.jit(jax.grad(function, 1))(jnp.zeros(2), jnp.array([0.0, -120]))
     np.testing.assert_allclose(slopes, 0, atol=1e-30)
+
+
+def test_float8_with_loss_scaling():
+    x = jnp.zeros((64, 64), jnp.float8_e4m3fn)
+    slopes = jax.grad(lambda x: 4096 * sigmoid(x, 1, reduction="mean"))(x)
+    assert (slopes.dtype, set(wide(slopes).flat)) == (x.dtype, {-0.5})
+
+
+@pytest.mark.parametrize("reduction", ["mean", "weighted_mean"])
+def test_a_class_weight_sums_the_gradients_of_many_examples(reduction):
+    x, labels = np.zeros((2**22, 2), np.float32), np.zeros(2**22, np.int32)
+    step = jax.grad(lambda w, x, y: integer(x, y, class_weights=w, reduction=reduction))
+    expected = [np.log(2) * (reduction == "mean"), 0]
+    np.testing.assert_allclose(jax.jit(step)(jnp.ones(2), x, labels), expected, atol=1e-5)
 
 
 def test_float16_with_loss_scaling(implementation):

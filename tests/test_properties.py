@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import LOSSES, MORE_LOSSES, VARIANTS, every_loss, assert_close, assert_matches, over, value_and_gradient
+from catalogue import (
+    LOSSES,
+    MORE_LOSSES,
+    VARIANTS,
+    assert_close,
+    assert_matches,
+    every_loss,
+    over,
+    value_and_gradient,
+)
 
 SHAPE = (3, 300)
 
@@ -125,7 +134,9 @@ def test_invalid_label_raises_or_under_jit_poisons_its_example(loss, implementat
     y.reshape(3, -1)[1, 0] = loss.invalid_label
     function = loss.on(implementation)
     if implementation == "xla":
-        with pytest.raises(ValueError, match=rf"(labels|indices|targets) must .* {loss.invalid_label}"):
+        with pytest.raises(
+            ValueError, match=rf"(labels|indices|targets) must .* {loss.invalid_label}"
+        ):
             function(x, y, reduction="sum")
     value, gradient = value_and_gradient(function, x, y, reduction="sum")
     assert np.isnan(value)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import LOSSES, VARIANTS, over, value_and_gradient
+from catalogue import LOSSES, MORE_LOSSES, VARIANTS, over, value_and_gradient
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -14,14 +14,14 @@ ON_PROBABILITIES = {"binary", "label", "categorical", "kl"}
 
 @st.composite
 def calls(draw, loss, implementation):
-    shape = tuple(draw(st.lists(SIZES, min_size=int(loss.name == "linear"), max_size=2)))
+    shape = tuple(draw(st.lists(SIZES, min_size=int(loss.is_linear), max_size=2)))
     if loss.per_example or "positives" in loss.name or draw(st.booleans()):
         shape += (draw(WIDTHS),)
     dtypes = [jnp.float32, jnp.bfloat16, jnp.float16]
-    if loss.name == "linear" and implementation == "mosaic_gpu":
+    if loss.is_linear and implementation == "mosaic_gpu":
         dtypes = [jnp.bfloat16]
     x, y = loss.draw(shape, draw(st.sampled_from(dtypes)), seed=draw(st.integers(0, 99)))
-    if loss.name not in ON_PROBABILITIES | {"linear"}:
+    if loss.name not in ON_PROBABILITIES and not loss.is_linear:
         x = np.asarray(x * draw(st.sampled_from([0, 1e-4, 1, 30, 3000]))).astype(x.dtype)
 
     rng, terms = np.random.default_rng(11), loss.term_shape(shape)
@@ -35,7 +35,7 @@ def calls(draw, loss, implementation):
     return x, y, options
 
 
-@over(LOSSES + VARIANTS)
+@over(LOSSES, slow=MORE_LOSSES + VARIANTS)
 @pytest.mark.parametrize("path", ["xla", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @settings(
     max_examples=6,

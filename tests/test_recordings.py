@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -66,9 +65,7 @@ def torch_cross_entropy(x, target, weight=None, reduction="mean", **options):
     if target.dtype.kind == "f":
         return jaxloss.softmax_cross_entropy(x, target, **options)
     options.setdefault("ignore_index", -100)
-    if weight is not None and reduction == "mean":  # PyTorch divides by the summed weights.
-        counted = jnp.where(target == options["ignore_index"], 0, weight[target])
-        options |= {"reduction": "sum", "normalizer": counted.sum()}
+    options["reduction"] = "weighted_mean" if reduction == "mean" and x.size else reduction
     return jaxloss.softmax_cross_entropy_with_integer_labels(x, target, **options)
 
 
@@ -80,7 +77,9 @@ OPERATORS = {
     "WeightedSigmoidCrossEntropyWithLogits": caffe2_sigmoid,
     "binary_cross_entropy": partial(elementwise, jaxloss.binary_cross_entropy),
     "binary_cross_entropy_with_logits": partial(elementwise, jaxloss.sigmoid_binary_cross_entropy),
-    "kl_div": lambda x, target, **options: jaxloss.kl_divergence(x, target, axis=(), **options),
+    "kl_div": lambda x, target, **options: jaxloss.kl_divergence(
+        x, target, axis=(), skip_negative_targets=True, **options
+    ),
     "cross_entropy": torch_cross_entropy,
 }
 

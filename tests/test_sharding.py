@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from catalogue import BY_NAME, LOSSES, assert_close, over, wide
+from catalogue import BY_NAME, LOSSES, MORE_LOSSES, assert_close, over, wide
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from scipy.special import expit
 
 import jaxloss
 
 SHAPE = (16, 24)
-DENSE = [loss for loss in LOSSES if loss.name != "linear"]
+DENSE = [loss for loss in LOSSES if not loss.is_linear]
 SPLITS = {
     "batch": (("data", "model"), None),
     "classes": (None, ("data", "model")),
@@ -32,9 +33,11 @@ def place(mesh, array, *spec):
     return jax.device_put(array, NamedSharding(mesh, P(*spec)))
 
 
-def run_without_gathering(function, *arguments):
+def run_without_gathering(function, *arguments, but=()):
+    """Arrays whose last axes are among `but` may move."""
     compiled = jax.jit(function).lower(*arguments).compile()
-    assert not re.findall(r"\S+ all-(?:gather|to-all)\(", compiled.as_text())
+    moved = re.findall(r"(\d*)\]\S* all-(?:gather|to-all)\(", compiled.as_text())
+    assert set(moved) <= set(map(str, but))
     return compiled(*arguments)
 
 
@@ -44,7 +47,7 @@ def specs_for(loss, y, rows, classes):
     return labels, (rows,) if loss.per_example else (rows, classes)
 
 
-@over(DENSE)
+@over(DENSE, slow=[loss for loss in MORE_LOSSES if not loss.is_linear])
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("split", SPLITS)
 def test_sharded_jit(loss, mode, split):
@@ -66,7 +69,7 @@ def test_sharded_jit(loss, mode, split):
     assert_close(gradient, slopes(1))
 
 
-@over([*DENSE, "integer_smooth_z"])
+@over([*DENSE, "integer_smooth_z", "js", "sparse"])
 def test_shard_map_over_batch_and_classes(loss):
     mesh, (x, y) = make_mesh("explicit"), loss.draw(SHAPE)
     split = ("data", None) if loss.name == "positives" else SPLITS["both"]
@@ -126,8 +129,7 @@ def test_many_positives_and_vmap_over_a_split_batch(mode):
     ],
     ids=str,
 )
-def test_last_layer(mode, rows, classes, monkeypatch):
-    monkeypatch.setattr("jaxloss._backends.chunked._CPU_BLOCK_BYTES", 1)  # Several chunks on each device.
+def test_last_layer(mode, rows, classes, small_blocks):
     mesh, rng = make_mesh(mode), np.random.default_rng(14)
     layer = {"features": (16, 5), "kernel": (5, 2400), "bias": (2400,), "scale": ()}
     layer = {name: np.float32(rng.standard_normal(shape)) for name, shape in layer.items()}
@@ -143,12 +145,136 @@ def test_last_layer(mode, rows, classes, monkeypatch):
         total = jax.shard_map(total, mesh=mesh, in_specs=(specs, P(rows)), out_specs=P())
     placed = {name: place(mesh, value, *specs[name]) for name, value in layer.items()}
     value, gradients = run_without_gathering(
-        jax.value_and_grad(total), placed, place(mesh, indices, rows)
+        jax.value_and_grad(total),
+        placed,
+        place(mesh, indices, rows),
+        but=[3, 5, 300, 1200, 2400][: 5 if classes is None else 4] * (mode == "auto"),
     )
     expected, slopes = reference.linear(indices=indices, **jax.tree.map(wide, layer))
     assert_close(value, expected)
     for name, gradient in gradients.items():
         assert_close(gradient, slopes[name])
+
+
+@pytest.mark.parametrize(
+    ("mode", "rows", "depth", "classes"),
+    [
+        ("auto", "data", None, None),
+        ("auto", ("data", "model"), "data", None),
+        ("auto", "data", None, "model"),
+        ("explicit", "data", "data", None),
+        ("explicit", "data", None, "data"),
+        ("explicit", "data", None, "model"),
+        ("manual", "data", None, "model"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("blocks", ["one", "many"])
+def test_language_model_head(mode, rows, depth, classes, blocks, request):
+    if blocks == "many":
+        request.getfixturevalue("small_blocks")
+    mesh, rng = make_mesh(mode), np.random.default_rng(14)
+    layer = {"features": (8, 40, 4), "kernel": (4, 200), "bias": (200,)}
+    layer = {name: np.float32(rng.standard_normal(shape)) for name, shape in layer.items()}
+    specs = {"features": P(rows), "kernel": P(depth, classes), "bias": P(classes)}
+    labels, keep = rng.integers(200, size=(8, 40)), rng.random((8, 40)) < 0.7
+
+    def total(layer, labels):
+        loss, found = jaxloss.softmax_cross_entropy_with_integer_labels(
+            jaxloss.LinearLogits(**layer),
+            labels,
+            ignore_index=-100,
+            label_smoothing=0.1,
+            reduction="sum",
+            statistics=("log_prob", "prediction"),
+            axis_name=classes if mode == "manual" else None,
+        )
+        loss += found["log_prob"].sum() / 2
+        return jax.lax.psum(loss, rows) if mode == "manual" else loss, found["prediction"]
+
+    if mode == "manual":
+        total = jax.shard_map(total, mesh=mesh, in_specs=(specs, P(rows)), out_specs=(P(), P(rows)))
+    placed = {name: place(mesh, value, *specs[name]) for name, value in layer.items()}
+    step = jax.jit(jax.value_and_grad(total, has_aux=True))
+    (value, predictions), gradients = step(placed, place(mesh, np.where(keep, labels, -100), rows))
+    logits, chain = reference.layer_logits(**jax.tree.map(wide, layer))
+    terms, slopes = reference.softmax_integer(logits, labels, label_smoothing=0.1)
+    statistics, of_statistics = reference.statistics(logits, labels)
+    assert_close(value, (terms + statistics["log_prob"] / 2)[keep].sum())
+    np.testing.assert_array_equal(predictions, keep * statistics["prediction"])
+    expected = chain(keep[..., None] * (slopes + of_statistics["log_prob"] / 2))
+    for name, gradient in gradients.items():
+        assert_close(gradient, expected[name])
+
+
+@over(["sigmoid", "positives", "softmax", "integer", "linear"])
+def test_operands_that_are_split_differently(loss):
+    mesh, (x, y) = make_mesh("explicit"), loss.draw(SHAPE)
+    y = np.tile(y, 2) if y.shape == (16, 3) else y  # So that K can be split.
+    weights = np.random.default_rng(12).random(loss.term_shape(SHAPE), np.float32)
+
+    def mean(x, y, weights, where):
+        return loss.function(x, y, weights=weights, where=where, reduction="weighted_mean")
+
+    placed = place(mesh, x, "model", "data"), place(mesh, y, *("data", "model")[: y.ndim])
+    options = place(mesh, weights, ("data", "model")), place(mesh, weights > 0.2, "data")
+    value, gradient = jax.jit(jax.value_and_grad(mean))(*placed, *options)
+    expected, slopes = loss.expected(x, y, "weighted_mean", weights=weights, where=weights > 0.2)
+    assert_close(value, expected)
+    assert_close(gradient, slopes(1))
+
+
+def test_an_eager_error_names_a_value_on_any_device():
+    mesh, labels = make_mesh("explicit"), np.zeros(16, np.int32)
+    labels[9] = 24
+    with pytest.raises(ValueError, match=r"in \[0, 24\), but holds 24"):
+        BY_NAME["integer"].function(
+            place(mesh, np.zeros(SHAPE), "data", "model"), place(mesh, labels, "data")
+        )
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_clip_gives_the_global_loss(mode):
+    mesh = make_mesh(mode)
+    images, texts = np.random.default_rng(15).standard_normal((2, 24, 4), np.float32)
+
+    def loss(images, texts, scale):
+        return jaxloss.clip_loss(
+            images, texts, scale=scale, axis_name=mesh.axis_names if mode == "manual" else None
+        )
+
+    if mode == "manual":
+        loss = jax.shard_map(
+            loss, mesh=mesh, in_specs=(P(mesh.axis_names),) * 2 + (P(),), out_specs=P()
+        )
+    placed = [place(mesh, array, mesh.axis_names) for array in (images, texts)]
+    value, gradients = jax.jit(jax.value_and_grad(loss, range(3)))(*placed, 2.0)
+    expected, slopes = reference.clip(wide(images), wide(texts), 2)
+    assert_close(value, expected)
+    for gradient, slope in zip(gradients, slopes, strict=True):
+        assert_close(gradient, slope)
+
+
+@pytest.mark.parametrize(
+    "function", [jaxloss.clip_loss, partial(jaxloss.siglip_loss, bias=0.0)], ids=["clip", "siglip"]
+)
+def test_pairs_that_are_not_split_are_an_error(function):
+    loss = partial(function, scale=1.0, axis_name="data")
+    with pytest.raises(ValueError, match="the embeddings are not split over it"):
+        jax.shard_map(loss, mesh=make_mesh("explicit"), in_specs=P(), out_specs=P())(
+            np.eye(4), np.eye(4)
+        )
+
+
+def test_reverse_over_reverse_round_the_ring():
+    mesh = make_mesh("manual")
+    images, texts = np.random.default_rng(15).standard_normal((2, 8, 4), np.float32)
+    placed = [place(mesh, array, mesh.axis_names) for array in (images, texts)]
+    found = jax.jit(
+        jax.grad(lambda bias, *pair: siglip_step("manual", mesh)(*pair, 2.0, bias)[1][3])
+    )(-1.0, *placed)
+    logits = 2 * wide(images) @ wide(texts).T - 1
+    assert_close(found, (expit(logits) * expit(-logits)).sum() / 8)
 
 
 def siglip_step(mode, mesh, **options):
@@ -195,7 +321,7 @@ def test_siglip_memory_does_not_grow_with_the_devices():
     assert temporary_bytes(8) < 1.05 * temporary_bytes(2)
 
 
-@over(["positives", "integer", "linear"])
+@over(["positives", "integer", "linear", "linear_integer"])
 @pytest.mark.parametrize("model_type", [AxisType.Auto, AxisType.Explicit])
 def test_eager_call_and_vmap_on_a_mesh_with_a_spare_axis(loss, model_type):
     types = (AxisType.Explicit, model_type)

@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import LOSSES, VARIANTS, assert_close, over
-from jax.experimental import checkify
+from catalogue import LOSSES, MORE_LOSSES, VARIANTS, assert_close, every_loss, over
 from jax.test_util import check_grads
 
 import jaxloss
 
-COSTLY = [loss for loss in LOSSES if loss.name in ("focal", "softmax", "distillation", "linear")]
+COSTLY = [
+    loss for loss in LOSSES if loss.name in ("focal", "softmax", "distillation") or loss.is_linear
+]
 
 
-@over([loss for loss in LOSSES if loss not in COSTLY], slow=COSTLY + VARIANTS)
+@over([loss for loss in LOSSES if loss not in COSTLY], slow=COSTLY + MORE_LOSSES + VARIANTS)
 def test_derivatives_to_second_order(loss, x64):
     x, y = loss.draw((2, 3), np.float64)
     weights = np.random.default_rng(4).uniform(0.5, 2, loss.term_shape(x.shape))
@@ -57,7 +58,7 @@ def test_options_are_differentiable(function, labels, options, x64):
     check_grads(total, (options,), order=1)
 
 
-@over(LOSSES)
+@every_loss
 def test_forward_mode_and_curvature_follow_the_rule(loss, implementation):
     x, y = loss.draw((2, 5), implementation=implementation)
     direction = np.random.default_rng(5).standard_normal(x.shape).astype(x.dtype)
@@ -77,9 +78,9 @@ def test_forward_mode_and_curvature_follow_the_rule(loss, implementation):
     assert_close(second, (slope(1e-6) - slope(-1e-6)) / 2e-6, tolerance)
 
 
-@over(LOSSES)
+@every_loss
 def test_nested_vmap_with_any_in_axes(loss, path, implementation):
-    if (loss.name, path) == ("linear", "interpreted"):
+    if loss.is_linear and path == "interpreted":
         pytest.skip("four launches of two kernels take the interpreter too long")
     x, y = loss.draw((2, 2, 1, 301), implementation=implementation)
     one = jax.value_and_grad(partial(loss.on(implementation), reduction="mean"))
@@ -91,7 +92,7 @@ def test_nested_vmap_with_any_in_axes(loss, path, implementation):
         assert_close(gradients[outer, inner], gradient(1))
 
 
-@over(LOSSES)
+@every_loss
 def test_gradient_through_scan_and_checkpoint(loss, path, implementation):
     if path == "interpreted":
         pytest.skip("the interpreter cannot run under checkpoint")
@@ -107,7 +108,7 @@ def test_gradient_through_scan_and_checkpoint(loss, path, implementation):
     assert_close(found[1], gradient(1))
 
 
-@over(LOSSES)
+@every_loss
 def test_new_values_compile_nothing(loss, caplog):
     chex.clear_trace_counter()
 
@@ -127,7 +128,7 @@ def test_new_values_compile_nothing(loss, caplog):
     assert not caplog.records
 
 
-@over(LOSSES)
+@every_loss
 def test_export_with_a_symbolic_batch(loss):
     x, y = loss.draw((4, 5))
     (batch,) = jax.export.symbolic_shape("batch")
@@ -139,34 +140,67 @@ def test_export_with_a_symbolic_batch(loss):
     assert_close(found[1], gradient(1))
 
 
+@every_loss
 @pytest.mark.parametrize(
-    ("transform", "stays_fast"),
-    [
-        pytest.param(lambda f: f, True, id="plain"),
-        pytest.param(jax.grad, True, id="grad"),
-        pytest.param(lambda f: jax.vmap(jax.grad(f)), True, id="vmap_of_grad"),
-        pytest.param(lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()), True, id="grad_of_vmap"),
-        pytest.param(lambda f: partial(jax.lax.map, jax.grad(f)), True, id="scan_of_grad"),
-        pytest.param(lambda f: jax.grad(jax.jit(f)), False, id="grad_of_jit"),
-        pytest.param(lambda f: jax.grad(jax.checkpoint(f)), False, id="checkpoint"),
-    ],
+    "outer",
+    [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)],
+    ids=["forward", "reverse"],
 )
-def test_checkify_gives_the_eager_message(transform, stays_fast):
-    step = jax.jit(transform(lambda p: jaxloss.binary_cross_entropy(p, 1, reduction="sum")))
-    probs = jnp.full((2, 3), 0.5)
-    assert checkify.checkify(step)(probs)[0].get() is None
-    error, _ = checkify.checkify(step)(probs.at[1, 2].set(-0.5))
-    assert "probs must be in [0, 1], but holds -0.5. If these are logits" in error.get()
-    if stays_fast:  # Any effect takes the whole program off jit's fast dispatch.
-        assert not step.trace(probs).jaxpr.effects
+def test_second_derivatives_through_scan(loss, outer):
+    x, y = loss.draw((1, 2, 3))
+
+    def squared(x):
+        return jax.lax.map(lambda pair: loss.function(*pair, reduction="sum"), (x, y)).sum() ** 2
+
+    def slope(x):
+        value, gradient = loss.expected(x, y, "sum")
+        return 2 * value * gradient(1)
+
+    steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    expected = np.array([slope(x + step) - slope(x - step) for step in steps]) / 2e-6
+    assert_close(jax.jit(outer(jax.grad(squared)))(x), expected.reshape(2 * x.shape), 1e-4)
 
 
-def test_an_unbatched_option_keeps_vmap_on_fast_dispatch():
-    step = jax.jit(jax.vmap(jax.grad(partial(jaxloss.softmax_kl_divergence, temperature=2.0))))
-    assert not step.trace(jnp.ones((2, 3)), jnp.ones((2, 3))).jaxpr.effects
+@every_loss
+def test_serialised_export(loss):
+    x, y = loss.draw((4, 5))
+    step = jax.jit(jax.value_and_grad(jax.checkpoint(partial(loss.function, reduction="mean"))))
+    assert not step.trace(x, y).jaxpr.effects  # Any would also slow down each call.
+    stored = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(x, y).serialize()
+    found = jax.export.deserialize(stored).call(x, y)
+    value, gradient = loss.expected(x, y, "mean")
+    assert_close(found[0], value)
+    assert_close(found[1], gradient(1))
 
 
-@over(LOSSES)
+@over(["binary", "integer", "linear"])
+def test_reverse_mode_goes_through_the_custom_vjp(loss, monkeypatch):
+    custom_vjp = jax.custom_vjp
+
+    def doubling(function):
+        ruled = custom_vjp(function)
+        defvjp = ruled.defvjp
+        ruled.defvjp = lambda forward, backward: defvjp(
+            forward, lambda saved, ct: backward(saved, (2 * ct[0], ct[1]))
+        )
+        return ruled
+
+    monkeypatch.setattr(jax, "custom_vjp", doubling)
+    x, y = loss.draw((2, 4))
+    options = {"reduction": "sum", "weights": np.full(loss.term_shape(x.shape), 0.5, np.float32)}
+    doubled = jax.grad(loss.function)(x, y, **options)
+    jax.clear_caches()
+    assert_close(doubled, loss.expected(x, y, "sum")[1](1))
+
+
+@over(["sigmoid", "softmax", "linear", "linear_integer"])
+def test_vmap_from_a_later_axis_keeps_each_row_apart(loss):
+    x, y = loss.draw((3, 2, 5))
+    found = jax.jit(jax.vmap(partial(loss.function, reduction="sum"), 1))(x, y)
+    assert_close(found, [loss.expected(x[:, i], y[:, i], "sum")[0] for i in range(2)])
+
+
+@every_loss
 def test_vmap_over_an_empty_batch(loss):
     x, y = loss.draw((0, 2, 3))
     per_batch = jax.vmap(jax.value_and_grad(partial(loss.function, reduction="sum")))

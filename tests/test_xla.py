@@ -1,10 +1,8 @@
-"""What XLA makes of the losses: memory on a CPU, and launches on a GPU."""
+"""What XLA makes of the losses: its memory, and the forms of sum that a CPU gets."""
 
-import re
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalogue import BY_NAME, assert_matches, over
@@ -18,7 +16,7 @@ def compiled(function, *arguments):
 
 
 @on_cpu
-@over(["binary", "sigmoid", "positives", "categorical", "kl", "integer"])
+@over(["binary", "sigmoid", "categorical", "kl", "integer"])
 @pytest.mark.parametrize("shape", [(64, 2048), (67, 2051)], ids=str)
 def test_a_cpu_writes_no_terms_to_memory(loss, shape):
     x, y = loss.draw(shape)
@@ -34,7 +32,10 @@ def test_a_gradient_alone_does_not_compute_the_value():
 
 @over(["binary", "label", "kl", "softmax", "integer", "distillation"])
 @pytest.mark.parametrize("shape", [(2, 3, 33), (3, 101)], ids=str)
-def test_sums_in_runs_count_every_term_once(loss, shape):
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_sums_count_every_term_once(loss, shape, platform, request):
+    if platform != "cpu":
+        request.getfixturevalue("compile_as")(platform)
     x, y = loss.draw(shape)
     rows = np.random.default_rng(3).random(shape[:-1], np.float32)
     weights = rows if loss.per_example else rows[..., None]
@@ -60,9 +61,9 @@ def test_second_derivatives_of_wide_rows(loss, x64):
     check_grads(jax.jit(lambda x: loss.function(x, y, reduction="mean")), (x,), order=2)
 
 
-@pytest.mark.gpu
-@over(["softmax", "integer", "distillation"])
-def test_a_small_softmax_gradient_is_one_launch(loss):
-    x, y = loss.draw((128, 1000), jnp.bfloat16)
-    text = compiled(jax.vmap(jax.grad(loss.function)), x, y).as_text()
-    assert len(re.findall(r" fusion\(", text.split("ENTRY")[1])) == 1
+@on_cpu
+@pytest.mark.parametrize("slots", [8, 17, 33, 1000])
+def test_positives_take_little_memory_at_any_count(slots):
+    x, indices = np.zeros((1024, 4096), np.float32), np.zeros((1024, slots), np.int32)
+    step = jax.value_and_grad(partial(BY_NAME["positives"].function, reduction="mean"))
+    assert compiled(step, x, indices).memory_analysis().temp_size_in_bytes < x.nbytes

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any, Protocol
 
+import jax.numpy as jnp
+from jax import Array
+
 from jaxloss._core.job import Job, Operands, Wanted
 
 
@@ -16,6 +19,10 @@ class Target:
     devices: int = 1
     # The `jax.Device`s that may run it. An export knows of none.
     hardware: tuple[Any, ...] = ()
+
+    def blank(self, like: Array) -> Array:
+        """An array that will be overwritten. An export may not leave it uninitialised."""
+        return jnp.empty_like(like) if self.hardware else jnp.zeros_like(like)
 
 
 class Backend(Protocol):

@@ -61,7 +61,13 @@ class Job:
 
     @property
     def statistics(self) -> tuple[str, ...]:
-        return dict(self.settings).get("statistics", ())
+        return tuple(dict.fromkeys(dict(self.settings).get("statistics", ())))
+
+    @property
+    def values(self) -> Wanted:
+        """The loss and the statistics."""
+        floats = {name: self.dtype for name in self.statistics if self.formula.statistics[name]}
+        return {LOSS: self.dtype} | dict.fromkeys(self.statistics, np.dtype(np.int32)) | floats
 
     def lead(self, names: Iterable[str]) -> str:
         """The operand that has every example: the predictions, or else their features."""

@@ -62,7 +62,7 @@ def log1p(u: Array) -> Array:
 
 def times(weight: Array, value: Array) -> Array:
     """`weight * value` with `0 * inf = 0`. NaN stays NaN."""
-    return weight * jnp.where((weight == 0) & (jnp.abs(value) == jnp.inf), 0.0, value)
+    return weight * jnp.where((weight == 0) & (jnp.abs(value) > -lowest(value.dtype)), 0.0, value)
 
 
 def at_least(value: Array, floor: float) -> Array:

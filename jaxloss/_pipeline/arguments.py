@@ -146,8 +146,11 @@ def as_array(name: str, value: Any, holds_indices: bool = False) -> Any:
     if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return array
     # JAX is about to cut this to 32 bits. An index must stay invalid, and a count stay large.
-    if holds_indices and array.dtype.kind in "iuf" and np.all(array == np.floor(array)):
-        return array.astype(np.float64).clip(_INT32.min, _INT32.max).astype(np.int32)
+    if holds_indices and array.dtype.kind in "iuf":
+        is_whole = array == np.floor(array)
+        if is_whole.all():
+            return array.astype(np.float64).clip(_INT32.min, _INT32.max).astype(np.int32)
+        return np.where(is_whole | (np.float32(array) % 1 != 0), array, np.nan)
     return array.astype(np.float32) if array.dtype.kind in "iu" else array
 
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, batching, mlir
 
@@ -20,7 +19,13 @@ from jaxloss._core.backend import Backend, Target
 from jaxloss._core.job import LOSS, Job, Operands, Wanted
 from jaxloss._pipeline.arguments import require_choice
 from jaxloss._pipeline.forward_mode import tangent_of
-from jaxloss._pipeline.primitives import define, is_moving, jvp_of_moving
+from jaxloss._pipeline.primitives import (
+    arithmetic_of,
+    define,
+    is_moving,
+    jvp_of_moving,
+    with_leading_axis,
+)
 
 _DIFFERENTIABLE = Target(platform=None)
 
@@ -86,8 +91,7 @@ def _lower(platform: str, context: Any, *values: Any, job: Job, **parameters: An
         shardings = [type_.sharding for type_ in context.avals_out]
         axes = shardings[0].mesh.explicit_axes
         run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
-    # The user's `with jax.enable_x64()` may have ended. Mosaic needs it off in any case.
-    with jax.enable_x64(job.dtype == jnp.float64):
+    with arithmetic_of(job):
         return mlir.lower_fun(run)(context, *values)
 
 
@@ -101,12 +105,7 @@ def _batch(
 ) -> tuple:
     """A `vmap` becomes one more leading axis, so that it stays one launch."""
     # An operand that the batch shares needs a copy for each gradient that is wanted of it.
-    whole = {job.lead(names), *dict(wanted)}
-    spread = jax.vmap(lambda *arrays: arrays, tuple(axes))(*arrays)
-    operands = {
-        name: array[None] if axis is None and name not in whole else in_front
-        for name, array, axis, in_front in zip(names, arrays, axes, spread, strict=True)
-    }
+    operands = with_leading_axis(names, arrays, axes, whole={job.lead(names), *dict(wanted)})
     return list(evaluate(job, operands, dict(wanted)).values()), [0] * len(wanted)
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxloss._core.formula import Formula
-from jaxloss._core.job import LOSS, Job, Operands
+from jaxloss._core.job import LOSS, Job, Operands, linear_sides
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import times
 from jaxloss._pipeline import arguments, dispatch, reduction, shapes, sharding, validity
 from jaxloss._pipeline.arguments import Request
 from jaxloss._pipeline.forward_mode import with_forward_mode
 from jaxloss._pipeline.sharding import Layout
+from jaxloss._pipeline.vmap_first import vmap_first
 
 
 def compute(formula: Formula, options: Mapping[str, Any], **named: Any) -> Any:
@@ -43,7 +43,9 @@ def _jaxloss(request: Request, arrays: dict[str, Any]) -> tuple[Any, validity.Fi
         factor = reduction.factor(request.reduction, normalizer, batch, job, operands, layout)
         operands = sharding.localise(job, operands | {"cotangent": factor}, layout)
         ruled, of_statistic = partial(_with_rule, job, layout), partial(dispatch.tangent, job)
-        return *with_forward_mode(ruled, of_statistic, operands), findings
+        loss = partial(with_forward_mode, ruled, of_statistic)
+        is_layer = linear_sides(operands) and not layout.ring  # `vmap` may name a ring's axis.
+        return *(vmap_first(loss, job, operands) if is_layer else loss(operands)), findings
 
     loss, statistics, findings = sharding.on_each_shard(on_one_device, request, job, operands)
     result: Any = loss.squeeze(job.sum_axes)
@@ -60,8 +62,6 @@ def _with_rule(
     The reduction's factor travels as "cotangent": it is what a cotangent of 1 becomes.
     """
     evaluate = partial(sharding.evaluate, job, layout)
-    values = {LOSS: job.dtype}
-    values |= {k: job.dtype if job.of_statistic(k) else np.dtype(np.int32) for k in job.statistics}
     gradients = {name: array.dtype for name, array in moving.items() if name != "cotangent"}
     early, factor_moves = (
         _writes_gradients_early(job, fixed | moving, gradients),
@@ -70,7 +70,7 @@ def _with_rule(
 
     def forward(moving: Operands, fixed: Operands, early: bool = early) -> tuple[tuple, tuple]:
         operands = fixed | moving
-        found = evaluate(operands, values | gradients if early else values)
+        found = evaluate(operands, job.values | gradients if early else job.values)
         total, factor = found.pop(LOSS), operands["cotangent"]
         results = times(factor, total), {name: found.pop(name) for name in job.statistics}
         return results, (found if early else operands, factor, total if factor_moves else None)

@@ -1,12 +1,14 @@
-"""What the package's two JAX primitives have in common."""
+"""What the package's JAX primitives have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 from jax import Array
 from jax.interpreters import ad
+
+from jaxloss._core.job import Job
 
 # This is `jax.extend.core.Primitive`. Importing it from there would load parts of Pallas.
 _Primitive: Any = type(jax.lax.add_p)
@@ -27,6 +29,11 @@ def define(name: str, result_types: Callable[..., list]) -> Any:
     return primitive
 
 
+def arithmetic_of(job: Job) -> Any:
+    """For lowering, when the user's `with jax.enable_x64()` may have ended. Mosaic needs it off."""
+    return jax.enable_x64(job.dtype == "float64")
+
+
 def is_moving(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
@@ -41,3 +48,14 @@ def jvp_of_moving(function: Callable, primals: Sequence[Array], tangents: Sequen
         )
 
     return jax.jvp(of_moving, [primals[i] for i in places], [tangents[i] for i in places])
+
+
+def with_leading_axis(
+    names: Sequence[str], arrays: Sequence[Array], axes: Sequence[int | None], whole: Container[str]
+) -> dict[str, Array]:
+    """The operands with `vmap`'s axis in front. It has size 1 in shared ones that are not `whole`."""
+    spread = jax.vmap(lambda *arrays: arrays, tuple(axes))(*arrays)
+    return {
+        name: array[None] if axis is None and name not in whole else in_front
+        for name, array, axis, in_front in zip(names, arrays, axes, spread, strict=True)
+    }

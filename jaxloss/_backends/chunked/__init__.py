@@ -36,8 +36,8 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
     if _is_worth_factoring(job, operands, wanted, target):
         dtype, products = _matmul_dtype(job, operands, "logits"), _budget(False, target) // 8
-        matmuls = PlainMatmuls(job, dtype, products, is_accelerated=target.platform != "cpu")
-        return factored.evaluate(matmuls, _budget(True, target), job, operands, wanted)
+        matmuls = PlainMatmuls(job, dtype, products, target)
+        return factored.evaluate(matmuls, _budget(True, target), target, job, operands, wanted)
     return in_blocks(partial(xla.evaluate, target=target), job, operands, wanted, target)
 
 
@@ -80,7 +80,7 @@ def in_blocks(
 
     def flat(job: Job, operands: Operands, wanted: Wanted) -> Operands:
         most = logits // (walk.known(job.shape(operands)[0]) + depth)
-        return walk.over_classes(some_classes, most, job, operands, wanted)
+        return walk.over_classes(some_classes, most, target, job, operands, wanted)
 
     return walk.flattened(flat, logits, job, operands, wanted)
 

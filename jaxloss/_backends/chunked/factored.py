@@ -12,6 +12,7 @@ from jax import Array
 from jaxloss._backends.chunked import factored_block, walk
 from jaxloss._backends.chunked.epilogue import Matmuls
 from jaxloss._backends.chunked.factored_block import SMOOTHING
+from jaxloss._core.backend import Target
 from jaxloss._core.formula import class_weights_of, one_label_rule
 from jaxloss._core.job import INDICES, Job, Operands, Wanted, axes_of, linear_sides
 from jaxloss._core.mesh import sum_to
@@ -40,7 +41,7 @@ def written(operands: Operands, wanted: Wanted) -> Wanted:
 
 
 def evaluate(
-    matmuls: Matmuls, budget: int, job: Job, operands: Operands, wanted: Wanted
+    matmuls: Matmuls, budget: int, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
     """`budget` is the bytes that a block may allocate."""
     depth = operands["logits.features"].shape[-1]
@@ -55,7 +56,7 @@ def evaluate(
         # Beside its logits, a class has a copy of its column and that column's gradient.
         most = int(budget / (per_logit * examples + 8 * depth))
         return walk.over_classes(
-            partial(_some_classes, matmuls, budget, per_logit), most, job, operands, wanted
+            partial(_some_classes, matmuls, budget, per_logit), most, target, job, operands, wanted
         )
 
     return walk.flattened(flat, 0, job, operands, wanted)

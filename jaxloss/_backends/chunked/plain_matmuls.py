@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxloss._backends.chunked.epilogue import Epilogue, StoringMatmuls
+from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Operands
 from jaxloss._core.mesh import varying, varying_axes
 from jaxloss._core.numerics import ceil_div, padded, round_up
@@ -35,11 +36,17 @@ class PlainMatmuls(StoringMatmuls):
     dtype: np.dtype
     # How many products are built at once.
     products: int
-    # An accelerator wants round sizes, and a class's column in one piece. For a CPU, the copy
-    # that this takes costs more than it saves.
-    is_accelerated: bool
+    target: Target
     depth_unit: int = 1
     skips_examples: bool = False
+
+    @property
+    def is_accelerated(self) -> bool:
+        """An accelerator wants round sizes, and a class's column in one piece.
+
+        For a CPU, the copy of the kernel that this takes costs more than it saves.
+        """
+        return self.target.platform != "cpu"
 
     def unit(self, depth: int) -> int:
         return _ROUND if self.is_accelerated else 1
@@ -106,7 +113,10 @@ class PlainMatmuls(StoringMatmuls):
             return lax.cond(inputs["live"][0] > 0, every_piece, dict, outputs)
         devices = varying_axes(*inputs.values())
         return every_piece(
-            {k: varying(jnp.empty(v.shape, v.dtype), devices) for k, v in outputs.items()}
+            {
+                k: varying(self.target.blank(jnp.zeros(v.shape, v.dtype)), devices)
+                for k, v in outputs.items()
+            }
         )
 
     def times_matrix(self, stored: Array, inputs: Operands) -> Array:

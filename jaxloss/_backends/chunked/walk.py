@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._core.backend import Target
 from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, axes_of
 from jaxloss._core.numerics import ceil_div, round_up
 
@@ -77,7 +78,7 @@ def _mapped(
 
 
 def over_classes(
-    evaluate: Evaluate, most: int, job: Job, operands: Operands, wanted: Wanted
+    evaluate: Evaluate, most: int, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
     """Takes at most `most` classes at a time, if the formula treats them independently."""
     classes = job.shape(operands)[_CLASSES]
@@ -98,7 +99,7 @@ def over_classes(
         }
 
     zeros = job.zeros(operands, dtypes)
-    results = {name: jnp.empty_like(v) if name in places else v for name, v in zeros.items()}
+    results = {name: target.blank(v) if name in places else v for name, v in zeros.items()}
     count, left_over = divmod(classes, size)
     results = lax.fori_loop(0, count, lambda i, results: step(i * size, size, results), results)
     return step(count * size, left_over, results) if left_over else results

@@ -102,7 +102,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     if linear_sides(operands) and tensor_cores.unsupported(job, operands, gpu):
         return chunked.in_blocks(partial(_dense_block, target), job, operands, wanted, target)
     if linear_sides(operands):
-        return tensor_cores.evaluate(job, operands, wanted, gpu)
+        return tensor_cores.evaluate(job, operands, wanted, gpu, target)
     if not (wanted := _written(job, operands, wanted)):
         return {}
     if job.by_row:

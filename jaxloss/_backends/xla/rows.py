@@ -57,4 +57,5 @@ class WholeRows(Row):
     def replaced(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
         if tile is not self.tile or not self._is_stored:
             return super().replaced(tile, values, index, by)
+        index = jnp.broadcast_to(index, jnp.broadcast_shapes(index.shape, jnp.shape(by)))
         return jnp.put_along_axis(values, index, by, self._axis, inplace=False, mode="drop")

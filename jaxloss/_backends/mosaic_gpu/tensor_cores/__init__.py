@@ -2,6 +2,7 @@
 
 from jaxloss._backends.chunked import factored
 from jaxloss._backends.mosaic_gpu.hardware import HOPPER, Gpu
+from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Operands, Wanted
 
 _NARROW = 256  # Up to this depth, a warpgroup's registers hold a whole row of the gradient.
@@ -19,10 +20,10 @@ def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     return None
 
 
-def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands:
+def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Target) -> Operands:
     from jaxloss._backends.mosaic_gpu.tensor_cores import narrow, wide
 
     is_narrow = operands["logits.features"].shape[-1] <= _NARROW
     matmuls = narrow.Narrow() if is_narrow else wide.Wide(gpu.multiprocessors // 2)
     wanted = factored.written(operands, wanted)
-    return factored.evaluate(matmuls, _BLOCK_BYTES, job, operands, wanted) if wanted else {}
+    return factored.evaluate(matmuls, _BLOCK_BYTES, target, job, operands, wanted) if wanted else {}
