@@ -81,7 +81,7 @@ class Job:
         return lead.shape[:-1] + last.shape[-1:]
 
     def result_type(self, name: str, dtype: np.dtype, operands: Operands) -> ShapedArray:
-        """Of the loss, a statistic, or an operand's gradient. The operands may be types themselves."""
+        """Of the loss, a statistic, or a gradient. The operands may be types themselves."""
         if name in operands:
             return _type_of(operands[name]).update(dtype=dtype, weak_type=False)
         shape, summed = self.shape(operands), self.sum_axes if name == LOSS else [self.class_axis]
@@ -186,7 +186,7 @@ def layer_parts(named: Mapping[str, Any], side: str = "logits") -> dict[str, Any
     return {k.removeprefix(f"{side}."): v for k, v in named.items() if k.startswith(f"{side}.")}
 
 
-def axes_of(name: str, value: Array) -> list[int | None]:
+def axes_of(name: str, value: Array | ShapedArray) -> list[int | None]:
     """For each axis of an operand, the axis of the predictions that it runs along, if any."""
     axes: list[int | None] = list(range(-value.ndim, 0))
     if name.endswith(".kernel"):

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -95,7 +96,7 @@ def lowest(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).min)
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Any, b: int) -> Any:
     return -(-a // b)
 
 

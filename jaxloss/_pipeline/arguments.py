@@ -42,7 +42,7 @@ def sort(
 ) -> tuple[Request, dict[str, Any]]:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"This loss got an unexpected keyword argument {min(unknown)!r}.")
-    static = {"axis": None if formula.term is Term.ELEMENT else -1}
+    static: dict[str, Any] = {"axis": None if formula.term is Term.ELEMENT else -1}
     settings, arrays = [], {}
     for name, value in {**arguments, **options}.items():
         operand = formula.operands.get(name)

@@ -41,7 +41,8 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted) -> Operands:
 
 
 def _run(target: Target, *arrays: Array, job: Job, names: tuple, wanted: tuple) -> list[Array]:
-    operands, found = dict(zip(names, arrays, strict=True)), {}
+    operands = dict(zip(names, arrays, strict=True))
+    found: Operands = {}
     forced = job.implementation if target.platform and all(a.size for a in arrays) else None
     for backend in BACKENDS:
         missing = {name: dtype for name, dtype in wanted if name not in found}
@@ -61,13 +62,14 @@ def _takes(
     obstacle = backend.unsupported(job, operands, target)
     if backend.IMPLEMENTATION == "xla":  # Between them, these take every job.
         return obstacle is None
-    if backend.IMPLEMENTATION == forced and obstacle:
+    is_forced = forced == backend.IMPLEMENTATION
+    if is_forced and obstacle:
         raise ValueError(
             f"implementation={forced!r} cannot be honoured: {obstacle}. "
             "Leave implementation=None to fall back on XLA."
         )
     if job.implementation is not None or obstacle:
-        return backend.IMPLEMENTATION == forced
+        return is_forced
     return backend.preferred(job, operands, wanted, target)
 
 
@@ -126,11 +128,10 @@ def _jvp(
 def tangent(job: Job, name: str, value: Array, operands: Operands, moves: Operands) -> Array:
     """How the loss or a statistic changes when the operands move, according to its rule."""
     if name != LOSS:
-        unread = {"weights", *job.formula.operands}
-        if (job := job.of_statistic(name)) is None:
+        if (statistic := job.of_statistic(name)) is None:
             return tangent_of(value, lambda *_: [], [], [])
-        unread -= job.formula.operands.keys()
-        operands = {k: v for k, v in operands.items() if k not in unread}
+        unread = {"weights", *job.formula.operands} - statistic.formula.operands.keys()
+        job, operands = statistic, {k: v for k, v in operands.items() if k not in unread}
     moves = {k: move for k, move in moves.items() if k in operands and k != "cotangent"}
     names, dtypes = tuple(operands), {k: move.dtype for k, move in moves.items()}
 

@@ -53,7 +53,7 @@ def jvp_of_moving(function: Callable, primals: Sequence[Array], tangents: Sequen
 def with_leading_axis(
     names: Sequence[str], arrays: Sequence[Array], axes: Sequence[int | None], whole: Container[str]
 ) -> dict[str, Array]:
-    """The operands with `vmap`'s axis in front. It has size 1 in shared ones that are not `whole`."""
+    """Puts `vmap`'s axis in front. It has size 1 in shared operands that are not `whole`."""
     spread = jax.vmap(lambda *arrays: arrays, tuple(axes))(*arrays)
     return {
         name: array[None] if axis is None and name not in whole else in_front

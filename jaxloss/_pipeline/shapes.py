@@ -44,16 +44,17 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         else:
             operands[name] = view.per_element(name, value, operand)
 
+    sum_axes: tuple[int, ...]
     if request.reduction == "none":
         sum_axes = () if is_elementwise else (view.class_axis,)
     else:
         sum_axes = view.axes if is_elementwise else tuple(range(-view.rank, 0))
-    if any(isinstance(value, LinearLogits) for value in arrays.values()):
-        if -1 not in sum_axes or (not is_elementwise and view.axes != (-1,)):
-            raise ValueError(
-                "The classes of LinearLogits are the last axis, and the loss must reduce over "
-                f"them, but axis is {request.axis} and reduction is {request.reduction!r}."
-            )
+    reduces_last_axis = -1 in sum_axes and (is_elementwise or view.axes == (-1,))
+    if not reduces_last_axis and any(isinstance(v, LinearLogits) for v in arrays.values()):
+        raise ValueError(
+            "The classes of LinearLogits are the last axis, and the loss must reduce over "
+            f"them, but axis is {request.axis} and reduction is {request.reduction!r}."
+        )
 
     # Masks and indices that came as floats have no say in the precision.
     exact = {"where", "class_mask", INDICES}

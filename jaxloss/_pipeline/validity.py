@@ -56,14 +56,12 @@ def screen(
         operands[name] = given.astype(jnp.int32)
         if ignore_index is not None:
             narrow("where", given != min(max(int(ignore_index), _INT32.min), _INT32.max))
-        keep = operands.get("where")
-        keep = True if keep is None else keep.any(axis, keepdims=True)
-        title, domain = _index_domain(job, name, classes)
-        valid = domain.contains(given)
-        findings[domain.message(title)] = _find(~valid & keep, given)
-        if (
-            name == INDICES or given.dtype != jnp.int32
-        ):  # The job itself checks a lone index's range.
+        keep = operands["where"].any(axis, keepdims=True) if "where" in operands else True
+        title, indices = _index_domain(job, name, classes)
+        valid = indices.contains(given)
+        findings[indices.message(title)] = _find(~valid & keep, given)
+        # The job itself checks a lone index's range.
+        if name == INDICES or given.dtype != jnp.int32:
             narrow("valid", valid.all(axis, keepdims=True))
         if name != INDICES and "class_mask" in operands:
             counts = mesh.pick(operands["class_mask"], operands[name], axis, class_shards)

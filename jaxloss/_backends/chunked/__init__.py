@@ -35,8 +35,8 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
     if _is_worth_factoring(job, operands, wanted, target):
-        dtype, products = _matmul_dtype(job, operands, "logits"), _budget(False, target) // 8
-        matmuls = PlainMatmuls(job, dtype, products, target)
+        products = _CPU_ROWS_BYTES if target.platform == "cpu" else _BLOCK_BYTES // 8
+        matmuls = PlainMatmuls(job, _matmul_dtype(job, operands, "logits"), products, target)
         return factored.evaluate(matmuls, _budget(True, target), target, job, operands, wanted)
     return in_blocks(partial(xla.evaluate, target=target), job, operands, wanted, target)
 

@@ -98,7 +98,7 @@ class Matmuls(Protocol):
     def gradients(
         self, epilogue: Epilogue, inputs: Operands, arrays: Operands, wanted: dict[str, Any]
     ) -> Operands:
-        """`"features"` is `G @ kernel.T`, `"kernel"` is `scale * features.T @ G`, and `"bias"` sums `G`.
+        """Features get `G @ kernel.T`, the kernel `scale * features.T @ G`, the bias `G`'s sum.
 
         `G` is the stored values, with `"at_label"` at each label, times `"factor"`. `wanted`
         holds a dtype for each result, or for the kernel perhaps an array to add to.

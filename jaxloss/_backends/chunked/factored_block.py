@@ -74,7 +74,8 @@ def evaluate(
     inputs["live"] = keep.sum(dtype=jnp.int32)[None]
     types = matmuls.types(epilogue, inputs, set(asked))
 
-    factor, at_label = term_cotangent(outside), 0.0
+    factor = term_cotangent(outside)
+    at_label: Array | float = 0.0
     if job.by_row:
         label_tile = _label_tile(
             job, features, partial(matmuls.columns, matrix), small, labels, classes

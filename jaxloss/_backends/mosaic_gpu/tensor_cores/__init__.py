@@ -24,6 +24,6 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Tar
     from jaxloss._backends.mosaic_gpu.tensor_cores import narrow, wide
 
     is_narrow = operands["logits.features"].shape[-1] <= _NARROW
-    matmuls = narrow.Narrow() if is_narrow else wide.Wide(gpu.multiprocessors // 2)
+    matmuls = narrow.Narrow(target) if is_narrow else wide.Wide(target, gpu.multiprocessors // 2)
     wanted = factored.written(operands, wanted)
     return factored.evaluate(matmuls, _BLOCK_BYTES, target, job, operands, wanted) if wanted else {}

@@ -88,7 +88,7 @@ def prepare(
         return stored.astype(jnp.bfloat16), sums
 
     def usual(products: Array) -> tuple[Array, Operands]:
-        hits = jnp.zeros(_SHAPE, bool) if lists_labels else label == columns()
+        hits = jnp.zeros(_SHAPE, bool) if label is None else label == columns()
         return of_tile(
             products, {"class_mask": jnp.ones(_SHAPE, bool), "at_label": jnp.float32(0)}, hits
         )

@@ -15,16 +15,20 @@ from jaxloss._backends.mosaic_gpu.intrinsics import accumulate
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix, swizzled, turned
+from jaxloss._core.backend import Target
 from jaxloss._core.job import Operands
 from jaxloss._core.numerics import ceil_div
 
 _ENOUGH_BLOCKS = 1024  # Several waves over the GPU, so that the last one counts for little.
 
 
+@dataclasses.dataclass
 class Narrow(Matmuls):
     """It saves the features' gradient, and sweeps again with classes as rows for the kernel's."""
 
-    depth_unit, skips_examples = TILE, True
+    target: Target
+    depth_unit: int = TILE
+    skips_examples: bool = True
 
     def unit(self, depth: int) -> int:
         return TILE
@@ -33,7 +37,7 @@ class Narrow(Matmuls):
         return 8 / TILE**2  # Just the epilogue's table.
 
     def matrix(self, kernel: Array, depth: int, width: int) -> Array:
-        return as_matrix(kernel, depth)
+        return as_matrix(kernel, depth, self.target)
 
     def types(self, epilogue: Epilogue, inputs: Operands, wanted: set[str]) -> dict[str, Any]:
         return _types(epilogue, inputs, epilogue.sum_names(), "features" in wanted, by_class=False)
@@ -119,7 +123,7 @@ def _sweep(
     row_blocks = ceil_div(_length(epilogue, inputs, rows), team * TILE)
 
     def narrow_linear(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
-        tiles = {"matrix": epilogue.width // TILE}
+        tiles: dict[str, Any] = {"matrix": epilogue.width // TILE}
         tiles["features"] = lax.div(refs["live"][0] + TILE - 1, TILE)
         split, block = lax.div(index, row_blocks), lax.rem(index, row_blocks)
         visit = partial(visit_rows, tiles, split, block, refs, outputs, scratch)

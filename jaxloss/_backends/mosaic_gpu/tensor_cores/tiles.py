@@ -8,16 +8,18 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxloss._core.backend import Target
 from jaxloss._core.numerics import padded, round_up
 
 TILE = 64  # The rows of one tensor-core instruction.
 LAYOUT = plgpu.Layout.WGMMA
 
 
-def as_matrix(kernel: Array, depth: int) -> Array:
+def as_matrix(kernel: Array, depth: int, target: Target) -> Array:
     """`kernel.T`. A copy needs whole groups of 8 rows, and reads zeros past the last."""
-    # Otherwise XLA transposes the whole kernel before a loop over its parts.
-    kernel = with_layout_constraint(kernel, Layout((0, 1)))
+    if target.hardware:  # An export may not hold a layout.
+        # Otherwise XLA transposes the whole kernel before a loop over its parts.
+        kernel = with_layout_constraint(kernel, Layout((0, 1)))
     return padded(kernel.T, round_up(kernel.shape[1], 8), depth)
 
 

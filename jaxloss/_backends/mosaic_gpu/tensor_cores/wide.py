@@ -16,6 +16,7 @@ from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores import matmul
 from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import COLUMNS, ROWS, Matmul
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix
+from jaxloss._core.backend import Target
 from jaxloss._core.job import Operands
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
@@ -24,6 +25,7 @@ _SPLIT_COST = 8  # What one more partial tile costs, in steps of the contraction
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Wide(StoringMatmuls):
+    target: Target
     clusters: int
     depth_unit: int = ROWS
     skips_examples: bool = True
@@ -35,7 +37,7 @@ class Wide(StoringMatmuls):
         return 2.1 if has_gradient else 0.1  # With the parts of the sums.
 
     def matrix(self, kernel: Array, depth: int, width: int) -> Array:
-        return as_matrix(kernel, depth)
+        return as_matrix(kernel, depth, self.target)
 
     def types(self, epilogue: Epilogue, inputs: Operands, wanted: set[str]) -> dict[str, Any]:
         examples, width = len(inputs["features"]), epilogue.width
