@@ -6,6 +6,8 @@ theme:
 nav:
   - Which loss do I need: index.md
   - Options: options.md
+  - Last layers: linear-logits.md
+  - Recipes: recipes.md
   - Reference: reference.md
   - Coming from another library: migrating.md
   - Numbers and invalid input: numbers.md
@@ -30,6 +32,7 @@ plugins:
       handlers:
         python:
           options:
+            heading_level: 3
             show_root_heading: true
             show_root_full_path: false
             show_source: false
