@@ -177,9 +177,7 @@ def main() -> None:
         for found in pool.map(measure, groups):
             times |= found
     median = statistics.median(t["ours"] / t["peer"] for t in times.values())
-    print(
-        f"{report.machine()} Median over the peer, of {len(times)} cases: {median:.2f}.\n"
-    )
+    print(f"{report.machine()} Median over the peer, of {len(times)} cases: {median:.2f}.\n")
     cliffs = [
         [name, f"{t['ours']:.0f}", f"{t['peer']:.0f}"] for name, t in times.items() if is_cliff(t)
     ]

@@ -68,12 +68,14 @@ def test_default_path_repeats_bitwise_and_takes_cpu_arrays(name, shape):
     on_gpu = jax.device_put((x, y))
     assert "mosaic_gpu" in function.lower(*on_gpu).as_text()
     first = function(*on_gpu)
-    exported = jax.export.export(step(BY_NAME[name], implementation="mosaic_gpu"))(*on_gpu).call
-    for repeat in [function] * 30 + [exported]:
-        assert all(map(jnp.array_equal, repeat(*on_gpu), first))
-    value, gradient = function(*jax.device_put((x, y), jax.devices("cpu")[0]))
-    assert_close(first[0], value)
-    assert_close(first[1], wide(gradient), 2e-2)
+    for _ in range(30):
+        assert all(map(jnp.array_equal, function(*on_gpu), first))
+    # An export is cut for any Hopper GPU, so it may add in another order.
+    exported = jax.export.export(step(BY_NAME[name], implementation="mosaic_gpu"))(*on_gpu)
+    on_cpu = jax.device_put((x, y), jax.devices("cpu")[0])
+    for value, gradient in (exported.call(*on_gpu), function(*on_cpu)):
+        assert_close(first[0], value)
+        assert_close(first[1], wide(gradient), 2e-2)
 
 
 @over(["sigmoid", "integer", "linear_integer"])
