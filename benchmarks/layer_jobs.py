@@ -1,5 +1,6 @@
 """Jobs that include the last layer."""
 
+import dataclasses
 import importlib.util
 from functools import partial
 from typing import Any
@@ -118,7 +119,25 @@ def _head_variants(shape: tuple[int, int, int]) -> list[Job]:
     ]
 
 
-def gpu_jobs() -> list[Job]:
+def beside_jax() -> list[Job]:
+    return [dataclasses.replace(job, torch=None) for job in _gpu_jobs() if not _is_shallow(job)]
+
+
+def beside_torch() -> list[Job]:
+    """Optax joins the shallow jobs here. After the other table's, it finds no room for them."""
+    alone = partial(dataclasses.replace, also_xla=False, matmuls=None, others={})
+    return [
+        alone(job, optax=job.optax if _is_shallow(job) else None)
+        for job in _gpu_jobs()
+        if job.torch
+    ]
+
+
+def _is_shallow(job: Job) -> bool:
+    return job.inputs[0].shape[-1] == 128
+
+
+def _gpu_jobs() -> list[Job]:
     sigmoids = [(8192, 128, 262144), (4096, 768, 131072), (256, 768, 670091), (128, 768, 2812281)]
     sigmoid, contrastive = (linear, mean_of(jax_peers.linear), "linear"), pairs(32768, 768, BF16)
     return [

@@ -22,7 +22,8 @@ from benchmarks.job import Job, Result
 TABLES = {
     "dense-gpu": dense_jobs.gpu_jobs,
     "spellings-gpu": spelling_jobs.gpu_jobs,
-    "layer-gpu": layer_jobs.gpu_jobs,
+    "layer-jax-gpu": layer_jobs.beside_jax,
+    "layer-torch-gpu": layer_jobs.beside_torch,
     "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs(),
 }
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]

@@ -102,7 +102,7 @@ def start(task: Task, x: Array) -> tuple:
     return params, OPTIMIZER.init(params)
 
 
-def compiled(task: Task, loss: Callable, batch: int) -> Any:
+def compiled(task: Task, loss: Callable, batch: int, **options: Any) -> Any:
     def step(state: tuple, x: Array, y: Array) -> tuple[tuple, Array]:
         params, moments = state
         value, gradients = jax.value_and_grad(lambda p: loss(task.model.apply(p, x), y))(params)
@@ -111,7 +111,7 @@ def compiled(task: Task, loss: Callable, batch: int) -> Any:
 
     types = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in task.inputs(batch)]
     state = jax.eval_shape(partial(start, task), types[0])
-    return jax.jit(step, donate_argnums=0).lower(state, *types).compile()
+    return jax.jit(step, donate_argnums=0).lower(state, *types).compile(options)
 
 
 def peak_bytes(step: Any) -> int:
@@ -131,17 +131,16 @@ def stepper(task: Task, step: Any, batch: int) -> Callable[[], Array]:
     return call
 
 
-def largest_batch(task: Task, loss: Callable, first: Any, limit: float) -> tuple[int, Any]:
+def largest_batch(task: Task, loss: Callable, limit: float) -> tuple[int, Any]:
     """Extrapolates the compiled step's memory, and corrects that until it is within `limit`."""
-    sizes = {
-        task.batch: peak_bytes(first),
-        2 * task.batch: peak_bytes(compiled(task, loss, 2 * task.batch)),
-    }
+    # Tuning matmuls of this size would take minutes.
+    untuned = partial(compiled, task, loss, xla_gpu_autotune_level=0)
+    sizes = {batch: peak_bytes(untuned(batch)) for batch in (task.batch, 4 * task.batch)}
     while True:
         (small, low), (large, high) = list(sizes.items())[-2:]
         batch = int(large + (limit - high) * (large - small) / (high - low))
         batch = min([batch, *(n - 1 for n, used in sizes.items() if used > limit)])
-        step = compiled(task, loss, batch)
+        step = untuned(batch)
         sizes[batch] = peak_bytes(step)
         if sizes[batch] <= limit:
             return batch, step
@@ -176,7 +175,7 @@ def main() -> None:
 
     with ThreadPoolExecutor(2) as pool:
         search = partial(largest_batch, model, limit=limit)
-        largest = list(pool.map(search, (model.ours, model.optax), steps[LANGUAGE_MODEL]))
+        largest = list(pool.map(search, (model.ours, model.optax)))
     for batch, step in largest:
         stepper(model, step, batch)().block_until_ready()
     header = ["step", "gain", "jaxloss, ms", "Optax, ms", "jaxloss, GiB", "Optax, GiB"]

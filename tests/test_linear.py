@@ -38,8 +38,8 @@ def assert_matches_dense(layer, indices, implementation, **fixed):
     assert_close(value, expected)
     for name, gradient in gradients.items():
         assert gradient.dtype == layer[name].dtype
-        # The logits' slopes are rounded to the layer's dtype before the matmuls.
-        assert_close(gradient, slopes[name], 2e-2 if layer["kernel"].itemsize == 2 else None)
+        # Both factors of a gradient's matmul are rounded to the layer's dtype.
+        assert_close(gradient, slopes[name], 4e-2 if layer["kernel"].itemsize == 2 else None)
 
 
 SHAPES = [(5, 3, 7), (70, 100, 333), (130, 450, 200)]

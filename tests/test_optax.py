@@ -22,16 +22,28 @@ TESTS = [
         getattr(_classification_test, suite)
     )
 ]
+# Two of them pass what jaxloss takes for a mistake, and must fail in just this way.
+DIFFERENCES = {
+    # Its finite differences step below a label of 0, where we clamp. Our slope is that above 0.
+    "SoftmaxCrossEntropyTest.test_gradient": "JVP tangent",
+    "SoftmaxCrossEntropyWithIntegerLabelsTest.test_per_logit_mask": "ValueError: labels must not",
+}
+
+
+def name_of(test):
+    return f"{type(test).__name__}.{test._testMethodName}"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "test", TESTS, ids=lambda test: f"{type(test).__name__}.{test._testMethodName}"
-)
+@pytest.mark.parametrize("test", TESTS, ids=name_of)
 def test_passes_with_ours_swapped_in(test, monkeypatch):
     for name in SUITES.values():
         monkeypatch.setattr(_classification, name, getattr(jaxloss, name))
     result = unittest.TestResult()
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         test.run(result)
-    assert not [trace for _, trace in result.errors + result.failures]
+    traces = [trace for _, trace in result.errors + result.failures]
+    if name_of(test) in DIFFERENCES:
+        assert DIFFERENCES[name_of(test)] in traces[0]
+    else:
+        assert not traces

@@ -74,7 +74,8 @@ def test_forward_mode_and_curvature_follow_the_rule(loss, implementation):
 
     first, second = changes(x)
     tolerance = 3e-2 if x.itemsize == 2 else 1e-4
-    assert_close(first, (slope(0) * direction.astype(float)).sum(), tolerance)
+    summands = slope(0) * direction.astype(float)  # They may cancel, but their errors do not.
+    assert abs(float(first) - summands.sum()) < tolerance * np.linalg.norm(summands)
     assert_close(second, (slope(1e-6) - slope(-1e-6)) / 2e-6, tolerance)
 
 
@@ -206,3 +207,25 @@ def test_vmap_over_an_empty_batch(loss):
     per_batch = jax.vmap(jax.value_and_grad(partial(loss.function, reduction="sum")))
     values, gradients = jax.jit(per_batch)(x, y)
     assert (values.shape, gradients.shape) == ((0,), x.shape)
+
+
+@pytest.mark.parametrize("is_layer", [False, True])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_ignored_labels_leave_every_derivative_alone(is_layer, reduction):
+    def derivatives(x, labels):
+        def square(x):
+            logits = jaxloss.LinearLogits(x, np.eye(3, dtype=np.float32)) if is_layer else x
+            loss = jaxloss.softmax_cross_entropy_with_integer_labels(
+                logits, labels, ignore_index=-100, reduction=reduction
+            )
+            return (loss**2).sum()
+
+        return jax.jit(jax.hessian(square))(x)
+
+    x = np.array([[0, 1, 2], [np.nan] * 3], np.float32)
+    p = np.exp(wide(x[0])) / np.exp(wide(x[0])).sum()
+    slope, expected = p - [0, 1, 0], np.zeros((2, 3, 2, 3))
+    expected[0, :, 0] = 2 * np.outer(slope, slope) - 2 * np.log(p[1]) * (
+        np.diag(p) - np.outer(p, p)
+    )
+    assert_close(derivatives(x, np.array([1, -100], np.int32)), expected)

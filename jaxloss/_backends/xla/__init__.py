@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxloss._backends.xla import workarounds
 from jaxloss._backends.xla.rows import WholeRows
 from jaxloss._core.backend import Target
+from jaxloss._core.formula import Role
 from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides, masked, weighed
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import poison
@@ -63,11 +64,13 @@ def _differentiable(job: Job, operands: Operands) -> Operands:
     operands = job.with_dense_labels(operands)
     decoded = _decoded(job, operands)
     for name, value in operands.items():
+        # Masking only the terms would leave 0 * NaN in a derivative, so what is masked is valid.
+        masks = operands if job.in_tile(name) or not job.by_row else _per_example(operands)
+        if name == "valid" or job.role(name) is Role.EXAMPLE:
+            decoded[name] = masked(value, masks, True if name == "valid" else 0)
         if decoded[name].dtype != job.dtype or name == "cotangent":
             continue
-        # Masking only the terms would leave 0 * NaN in a derivative. 0.5 is in every domain.
-        masks = operands if job.in_tile(name) or not job.by_row else _per_example(operands)
-        value = decoded[name] = masked(value.astype(job.dtype), masks, 0.5)
+        value = decoded[name] = masked(value.astype(job.dtype), masks, 0.5)  # In every domain.
         if domain := job.domain(name):  # A label on a bound keeps its whole derivative.
             still = lax.stop_gradient(value)
             decoded[name] = domain.admit(still) + (value - still) * poison(
