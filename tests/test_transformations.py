@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import LOSSES, MORE_LOSSES, VARIANTS, assert_close, every_loss, over
+from catalogue import LOSSES, MORE_LOSSES, VARIANTS, assert_close, every_loss, over, wide
 from jax.test_util import check_grads
 
 import jaxloss
