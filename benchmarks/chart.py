@@ -14,24 +14,31 @@ JOBS = [
     "distillation 4096×131072 bfloat16",
     "head 8192×640×262144",
     "head 8192×640×262144, 60% masked",
-    "sigmoid 8192×128×262144",
+    "sigmoid 4096×768×131072",
     "SigLIP 16384 pairs × 768",
 ]
 PEERS = {"torch.compile": "#d95f02", "Optax": "#7570b3"}
 
 
-def main() -> None:
-    table = {}
-    for name in ("dense-gpu", "layer-gpu"):
+def leads() -> dict[tuple[str, str], float]:
+    """By job and peer. Each ratio is taken within one table, and so within one run."""
+    found = {}
+    for name in ("dense-gpu", "layer-jax-gpu", "layer-torch-gpu"):
         times = (report.RESULTS / f"{name}.md").read_text().split("**Temporary")[0]
         lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in times.splitlines()]
-        header, *rows = filter(None, lines)
-        table |= {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+        header, _, *rows = filter(None, lines)
+        for row in (dict(zip(header, cells, strict=True)) for cells in rows):
+            for peer in filter(row.get, PEERS):
+                found[row["job"], peer] = float(row[peer]) / float(row["jaxloss"])
+    return found
 
+
+def main() -> None:
+    table = leads()
     figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
     places = np.arange(len(JOBS))
     for shift, (peer, colour) in zip((-0.2, 0.2), PEERS.items(), strict=True):
-        ratios = [float(table[job][peer]) / float(table[job]["jaxloss"]) for job in JOBS]
+        ratios = [table[job, peer] for job in JOBS]
         bars = axes.barh(places + shift, np.minimum(ratios, 7), 0.4, label=peer, color=colour)
         axes.bar_label(bars, [f"{r:.1f}×" + " (cut off)" * (r > 7) for r in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=1)

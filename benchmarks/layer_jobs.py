@@ -124,7 +124,7 @@ def beside_jax() -> list[Job]:
 
 
 def beside_torch() -> list[Job]:
-    """Optax joins the shallow jobs here. After the other table's, it finds no room for them."""
+    """The shallow jobs are only in this table, so Optax joins them."""
     alone = partial(dataclasses.replace, also_xla=False, matmuls=None, others={})
     return [
         alone(job, optax=job.optax if _is_shallow(job) else None)

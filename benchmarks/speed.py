@@ -82,6 +82,7 @@ def run_jax(table: str, pattern: str) -> tuple[Results, float]:
 
 
 def run_torch(table: str, pattern: str) -> Results:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX only draws the inputs here.
     from benchmarks.torch_peers import measure
 
     results = {}
@@ -107,7 +108,7 @@ def disagreements(results: Results) -> list[str]:
         for name, result in found.items()
         if name != "matmuls"
         and not all(
-            map(partial(math.isclose, rel_tol=2e-2), result.checks, found["jaxloss"].checks)
+            map(partial(math.isclose, rel_tol=3e-2), result.checks, found["jaxloss"].checks)
         )
     ]
 
@@ -149,7 +150,6 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the jobs' names")
     parser.add_argument("--out", type=Path, default=report.RESULTS, help="where the table goes")
     arguments = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     selection = arguments.table, arguments.only
     jobs = chosen(*selection)

@@ -72,6 +72,10 @@ def pretend_gpu(monkeypatch):
     ]
 )
 def path(request, monkeypatch):
+    loss = request.node.callspec.params.get("loss")
+    is_other_layer = getattr(loss, "is_linear", False) and loss.name != "linear_integer"
+    if is_other_layer and request.param in ("xla-of-a-gpu", "interpreted"):
+        pytest.skip("too slow without a GPU; the tests of LinearLogits cover these paths")
     if request.param == "xla-of-a-gpu":
         request.getfixturevalue("compile_as")("cuda")
     if request.param != "interpreted":
