@@ -41,6 +41,11 @@ def first_index(size: int, shards: Shards) -> Array:
     return lax.axis_index(shards) * size if shards else jnp.int32(0)
 
 
+def max_over(arrays: Any, shards: Shards) -> Any:
+    """`lax.pmax`, which in JAX 0.10 refuses an empty `shards`."""
+    return lax.pmax(arrays, shards) if shards else arrays
+
+
 def sum_to(array: Array, like: Array) -> Array:
     """Undoes the broadcast of `like`, over array axes and over mesh axes."""
     array = jnp.broadcast_to(array, jnp.broadcast_shapes(array.shape, like.shape))

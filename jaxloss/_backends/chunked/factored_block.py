@@ -163,7 +163,7 @@ def _sweep_rows(
 
 
 def _peak(arrays: Operands, shards: mesh.Shards) -> Array:
-    return lax.pmax(arrays["peak"].max(0), shards)
+    return mesh.max_over(arrays["peak"].max(0), shards)
 
 
 def _totals(epilogue: Epilogue, parts: Operands) -> Operands:
@@ -173,7 +173,8 @@ def _totals(epilogue: Epilogue, parts: Operands) -> Operands:
     if "prediction" in found:
         columns = parts["prediction"].astype(jnp.int32) + mesh.first_index(epilogue.classes, shards)
         is_lower = parts["peak"] < _peak(parts, shards)[None]
-        found["prediction"] = lax.pmin(jnp.where(is_lower, 2**31 - 1, columns).min(0), shards)
+        first = jnp.where(is_lower, 2**31 - 1, columns).min(0)
+        found["prediction"] = lax.pmin(first, shards) if shards else first
     return {name: total[:, None] for name, total in found.items()}
 
 
