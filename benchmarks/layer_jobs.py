@@ -139,28 +139,24 @@ def _is_shallow(job: Job) -> bool:
 
 def _gpu_jobs() -> list[Job]:
     sigmoids = [(8192, 128, 262144), (4096, 768, 131072), (256, 768, 670091), (128, 768, 2812281)]
-    sigmoid, contrastive = (linear, mean_of(jax_peers.linear), "linear"), pairs(32768, 768, BF16)
+    sigmoid = linear, mean_of(jax_peers.linear), "linear"
+    pairwise = siglip, mean_of(jax_peers.siglip), "siglip"
     return [
         *_heads(),
         *_head_variants(HEADS[2]),
         *(_job(f"sigmoid {size(*shape)}", layer(*shape, BF16), *sigmoid) for shape in sigmoids),
-        _job(
-            "SigLIP 16384 pairs × 768",
-            pairs(16384, 768, BF16),
-            siglip,
-            mean_of(jax_peers.siglip),
-            "siglip",
-            moving=4,
+        *(
+            _job(f"SigLIP {count} pairs × 768", pairs(count, 768, BF16), *pairwise, moving=4)
+            for count in (16384, 32768)
         ),
         _job(
-            "SigLIP 32768 pairs × 768",
-            contrastive,
-            siglip,
-            mean_of(jax_peers.siglip),
-            "siglip",
-            moving=4,
+            "CLIP 32768 pairs × 768",
+            pairs(32768, 768, BF16)[:3],
+            clip,
+            jax_peers.clip,
+            "clip",
+            moving=3,
         ),
-        _job("CLIP 32768 pairs × 768", contrastive[:3], clip, jax_peers.clip, "clip", moving=3),
     ]
 
 

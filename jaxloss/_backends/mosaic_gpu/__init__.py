@@ -112,12 +112,9 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
 
 def _dense_block(target: Target, job: Job, operands: Operands, wanted: Wanted) -> Operands:
     found = evaluate(job, operands, wanted, target)
-    missing = {name: dtype for name, dtype in wanted.items() if name not in found}
-    return {
-        name: value
-        for name, value in (xla.evaluate(job, operands, missing, target) | found).items()
-        if name in wanted
-    }
+    if missing := {name: dtype for name, dtype in wanted.items() if name not in found}:
+        found = xla.evaluate(job, operands, missing, target) | found
+    return {name: value for name, value in found.items() if name in wanted}
 
 
 def _a_block(job: Job, operands: Operands) -> Operands:

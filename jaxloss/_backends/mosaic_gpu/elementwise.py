@@ -12,7 +12,7 @@ from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, weighed
-from jaxloss._core.numerics import using_reciprocal
+from jaxloss._core.numerics import padded, using_reciprocal
 
 _LONG_FORMULA = 40  # Operations in its rule.
 
@@ -35,9 +35,7 @@ def _as_one_row(job: Job, operands: Operands, wanted: Wanted) -> tuple[Array, Op
     def flat(name: str, value: Array) -> Array:
         if value.size == 1 and name != "logits":
             return value.reshape(1)
-        return jnp.pad(
-            jnp.broadcast_to(value, shape).ravel(), (0, max(0, geometry.MIN_WIDTH - size))
-        )
+        return padded(jnp.broadcast_to(value, shape).ravel(), max(size, geometry.MIN_WIDTH))
 
     operands = {name: flat(name, value) for name, value in operands.items()}
     outputs = _stream(dataclasses.replace(job, sum_axes=()), operands, wanted, 1)

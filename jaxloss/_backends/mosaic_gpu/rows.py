@@ -49,8 +49,10 @@ def _padded(job: Job, operands: Operands) -> Operands:
     if shape[-1] >= geometry.MIN_WIDTH:
         return operands
     operands = {"class_mask": jnp.ones((1,) * (len(shape) - 1) + shape[-1:], bool)} | operands
-    padding = [(0, 0)] * (len(shape) - 1) + [(0, geometry.MIN_WIDTH - shape[-1])]
-    return {k: jnp.pad(v, padding) if job.in_tile(k) else v for k, v in operands.items()}
+    return {
+        k: padded(v, *v.shape[:-1], geometry.MIN_WIDTH) if job.in_tile(k) else v
+        for k, v in operands.items()
+    }
 
 
 def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu) -> Operands:

@@ -14,7 +14,7 @@ from jaxloss._backends.mosaic_gpu.geometry import LANES, LINE, Cut
 from jaxloss._backends.mosaic_gpu.intrinsics import load_bytes, prefetch
 from jaxloss._backends.mosaic_gpu.launch import Refs, filled
 from jaxloss._core.job import INDICES, Job, Operands
-from jaxloss._core.numerics import ceil_div, round_up
+from jaxloss._core.numerics import ceil_div, padded, round_up
 from jaxloss._core.sparse_labels import dense
 
 _FEW_SLOTS, _BUCKET, _STARTS = 8, 1024, "labels.starts"
@@ -97,9 +97,9 @@ def _sorted_labels(operands: Operands, width: int) -> Operands:
 
 def _at_every_alignment(matrix: Array, cut: Cut) -> Array:
     """Ragged rows that share an operand meet it at different offsets: keep a copy for each."""
-    padded = round_up(cut.width, LINE)
-    matrix = jnp.pad(matrix, ((0, 0), (0, padded + cut.vector - cut.width)))
-    return jnp.stack([matrix[:, shift : shift + padded] for shift in range(cut.vector)], axis=1)
+    width = round_up(cut.width, LINE)
+    matrix = padded(matrix, len(matrix), width + cut.vector)
+    return jnp.stack([matrix[:, shift : shift + width] for shift in range(cut.vector)], axis=1)
 
 
 class RowTiles:
