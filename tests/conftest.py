@@ -115,6 +115,7 @@ def small_blocks(monkeypatch):
     for name in ("_BLOCK_BYTES", "_ROWS_BYTES"):
         monkeypatch.setattr(f"jaxloss._backends.chunked.{name}", 2**14)
         monkeypatch.setattr(f"jaxloss._backends.chunked._CPU{name}", 2**14)
+    monkeypatch.setattr("jaxloss._backends.chunked._PIECE", 2**11)
     monkeypatch.setattr("jaxloss._backends.chunked._MIN_FACTORED", 1)
     monkeypatch.setattr("jaxloss._backends.chunked.walk._MIN_TAPERED", 8)
     monkeypatch.setattr("jaxloss._backends.chunked.factored._MAX_EXAMPLES", 256)

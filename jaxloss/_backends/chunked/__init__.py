@@ -20,7 +20,8 @@ IMPLEMENTATION = "xla"
 # What a block may allocate. A CPU is fastest when that stays in its cache. A block of whole
 # rows needs more: enough examples to pay for each pass over the kernel matrix.
 _BLOCK_BYTES, _CPU_BLOCK_BYTES = 256 * 2**20, 8 * 2**20
-_ROWS_BYTES, _CPU_ROWS_BYTES = 1120 * 2**20, 256 * 2**20
+_ROWS_BYTES, _CPU_ROWS_BYTES = 1200 * 2**20, 256 * 2**20
+_PIECE = 2**23  # How many float32 products an accelerator builds beside a block's stored values.
 _MIN_FACTORED = 2**22  # With fewer logits, its many small steps cost more than they save.
 _UNIT = 128  # A round number of examples spares the matmuls from padding.
 
@@ -35,7 +36,7 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
     if _is_worth_factoring(job, operands, wanted, target):
-        products = _CPU_ROWS_BYTES if target.platform == "cpu" else _BLOCK_BYTES // 8
+        products = _CPU_ROWS_BYTES if target.platform == "cpu" else _PIECE
         matmuls = PlainMatmuls(job, _matmul_dtype(job, operands, "logits"), products, target)
         return factored.evaluate(matmuls, _budget(True, target), target, job, operands, wanted)
     return in_blocks(partial(xla.evaluate, target=target), job, operands, wanted, target)

@@ -53,8 +53,10 @@ def evaluate(
                 k: v[:1] for k, v in flat(job, _with_a_masked_example(operands), wanted).items()
             }
         examples = round_up(min(job.shape(operands)[0], _MAX_EXAMPLES), matmuls.unit(depth))
-        # Beside its logits, a class has a copy of its column and that column's gradient.
-        most = int(budget / (per_logit * examples + 8 * depth))
+        most = int(budget / (per_logit * examples))
+        if most < job.shape(operands)[1] or "logits.kernel" not in wanted:
+            # Beside its logits, a class has a copy of its column and that column's gradient.
+            most = int(budget / (per_logit * examples + 8 * depth))
         return walk.over_classes(
             partial(_some_classes, matmuls, budget, per_logit), most, target, job, operands, wanted
         )
@@ -98,9 +100,7 @@ def _some_classes(
         asked |= dict.fromkeys([*asked.keys() & set(_LAYER), SMOOTHING], job.dtype)
 
     matrix = matmuls.matrix(operands["logits.kernel"][0], depth, width)
-    if "logits.kernel" not in wanted:  # Otherwise this copy can lie where that gradient will.
-        budget -= min(matrix.nbytes, budget * 3 // 4)
-    most = min(int(budget / (per_logit * width)), _MAX_EXAMPLES)
+    most = _block_size(matmuls, budget, per_logit * width, matrix, operands, asked)
     block = partial(factored_block.evaluate, matmuls, matrix, classes)
     stops = not matmuls.skips_examples
     found = walk.over_examples(block, most, matmuls.unit(depth), stops, job, whole, asked)
@@ -114,6 +114,22 @@ def _some_classes(
         found["logits.scale"] = (found["logits.features"] * features).sum(keepdims=True)
         found["logits.features"] *= scale
     return {name: found[name] for name in wanted}
+
+
+def _block_size(
+    matmuls: Matmuls, budget: int, each: float, matrix: Array, operands: Operands, asked: Wanted
+) -> int:
+    """The most examples for a block, if `each` takes that many bytes."""
+    features, kernel = operands["logits.features"], operands["logits.kernel"]
+    gradient = asked.get("logits.kernel")
+    examples = round_up(len(features), matmuls.unit(features.shape[1]))
+    # A single block needs no float32 sum of the kernel's gradient, and can use that room.
+    if gradient is not None and matmuls.skips_examples and examples <= _MAX_EXAMPLES:
+        if examples * each <= budget + (4 - gradient.itemsize) * kernel.size:
+            return examples
+    if gradient is None or matrix.size > kernel.size:  # Or it can lie where that gradient will.
+        budget -= min(matrix.nbytes, budget * 3 // 4)
+    return min(int(budget / each), _MAX_EXAMPLES)
 
 
 def _smoothed(

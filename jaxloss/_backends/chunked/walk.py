@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxloss._core.backend import Target
 from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, axes_of
-from jaxloss._core.numerics import ceil_div, round_up
+from jaxloss._core.numerics import ceil_div, padded, round_up
 
 Evaluate = Callable[[Job, Operands, Wanted], Operands]
 # The last argument holds the sums over earlier blocks. A block pops any that it adds itself.
@@ -121,38 +121,52 @@ def over_examples(
     if is_whole or examples == 0 or not (stops or is_static):
         return block(job, operands, wanted, {})
     operands = operands | {"where": jnp.broadcast_to(where, (examples, where.shape[1]))}
-    # Past the kept examples the index is out of range: reads give 0, and writes are dropped.
-    order = jnp.arange(examples, dtype=jnp.int32)
+    # Past the kept examples the index is out of range, and reads give 0.
+    order, kept = jnp.arange(examples, dtype=jnp.int32), where.any(_CLASSES)
     if has_mask:
-        order = jnp.sort(jnp.where(where.any(_CLASSES), order, examples), stable=False)
-    order = jnp.pad(order, (0, size), constant_values=examples)
+        order = jnp.sort(jnp.where(kept, order, examples), stable=False)
+    length = examples + size if tapers or not is_static else round_up(examples, size)
+    order = jnp.pad(order, (0, length - examples), constant_values=examples)
     places, dtypes = _places(_EXAMPLES, job, operands, wanted)
     is_single = is_static and examples <= size and not tapers
     dtypes = wanted if is_single else dtypes
 
     def step(first: Any, size: int, turn: Any, results: Operands) -> Operands:
-        rows, results = lax.dynamic_slice_in_dim(order, first + turn * size, size), dict(results)
-        part = operands | {
-            k: operands[k].at[rows].get(mode="fill", fill_value=0) for k in places & operands.keys()
-        }
+        start, results = first + turn * size, dict(results)
+        rows = lax.dynamic_slice_in_dim(order, start, size)
+        part = operands | {k: _rows(operands[k], rows) for k in places & operands.keys()}
         found = {k: v.astype(dtypes[k]) for k, v in block(job, part, dtypes, results).items()}
-        written = {k: results[k].at[rows].set(found[k], mode="drop") for k in places & found.keys()}
-        return {k: written[k] if k in places else results.get(k, 0) + v for k, v in found.items()}
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return {
+            k: write(results[k], v) if k in places else results.get(k, 0) + v
+            for k, v in found.items()
+        }
 
     results = job.zeros(operands, dtypes)
+    results |= {k: padded(results[k], length, results[k].shape[1]) for k in places & results.keys()}
     if tapers:  # Each block costs a pass over the kernel's gradient, so only the last are small.
-        count, small = where.any(_CLASSES).sum(dtype=jnp.int32), round_up(ceil_div(size, 4), unit)
+        count, small = kept.sum(dtype=jnp.int32), round_up(ceil_div(size, 4), unit)
         whole = (count + size * 3 // 8) // size
         results = lax.fori_loop(0, whole, partial(step, 0, size), results)
         rest = ceil_div(count - whole * size, small)
-        return lax.fori_loop(0, rest, partial(step, whole * size, small), results)
-    # The first block starts the sums, which spares one such pass.
-    results = step(0, size, 0, {name: v for name, v in results.items() if name in places})
-    if is_single:
-        return results
-    # Otherwise XLA may run two blocks side by side, with the memory of both.
-    results, order = lax.optimization_barrier((results, order))
-    return lax.fori_loop(1, ceil_div(examples, size), partial(step, 0, size), results)
+        results = lax.fori_loop(0, rest, partial(step, whole * size, small), results)
+    else:  # The first block starts the sums, which spares one such pass.
+        results = step(0, size, 0, {name: v for name, v in results.items() if name in places})
+    if not (tapers or is_single):
+        # Otherwise XLA may run two blocks side by side, with the memory of both.
+        results, order = lax.optimization_barrier((results, order))
+        results = lax.fori_loop(1, ceil_div(examples, size), partial(step, 0, size), results)
+
+    def unsorted(array: Array) -> Array:
+        if not has_mask:
+            return array[:examples]
+        return _rows(array, jnp.where(kept, kept.cumsum(dtype=jnp.int32) - 1, length))
+
+    return {name: unsorted(v) if name in places else v for name, v in results.items()}
+
+
+def _rows(array: Array, rows: Array) -> Array:
+    return array.at[rows].get(mode="fill", fill_value=0)
 
 
 def cleared(operands: Operands) -> Operands:

@@ -35,8 +35,6 @@ class Matmul:
     # Whether a cluster's two blocks lie above each other, or side by side.
     stacked: bool
     clusters: int
-    # Into how many parts the contraction is split, to make enough tiles for all clusters.
-    splits: int = 1
 
     def launch_options(self, result: Any) -> dict[str, Any]:
         right = (TILE, COLUMNS) if self.right_is_deep else (COLUMNS, TILE)
@@ -58,8 +56,9 @@ class Matmul:
         scratch: Refs,
         sizes: tuple[Any, Any, Any],
         begin: Callable[[Array, Array, Array], Callable[[Array], None]],
+        splits: Any = 1,
     ) -> None:
-        """Multiplies at least `sizes` rows, columns and depth.
+        """Multiplies at least `sizes` rows, columns and depth, the depth in `splits` parts.
 
         `begin(row, column, split)` is called before each product of 64 × 256 that starts at
         `(row, column)`. The function that it returns gets the product.
@@ -67,8 +66,8 @@ class Matmul:
         member, block = lax.axis_index("warpgroup"), lax.axis_index("block")
         height, width = (2 * ROWS, COLUMNS) if self.stacked else (ROWS, 2 * COLUMNS)
         rows, columns, depth = map(_parts, sizes, (height, width, TILE))
-        share, band = _parts(depth, self.splits), _BAND // height
-        turns = _parts(rows * columns * self.splits - index, self.clusters)
+        share, band = _parts(depth, splits), _BAND // height
+        turns = _parts(rows * columns * splits - index, self.clusters)
 
         def place(turn: Array) -> tuple[Array, Array, Array, Array]:
             split, tile = _divmod(index + turn * self.clusters, rows * columns)
@@ -163,7 +162,7 @@ def send(scratch: Refs, turn: int, piece: Array, to: Any, adds: bool = False) ->
     (add_to_global if adds else plgpu.copy_smem_to_gmem)(staging, to)
 
 
-def _parts(size: Any, part: int) -> Array:
+def _parts(size: Any, part: Any) -> Array:
     return lax.div(jnp.int32(size + part - 1), part)
 
 

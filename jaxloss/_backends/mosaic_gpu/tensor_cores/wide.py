@@ -27,6 +27,8 @@ _SPLIT_COST = 8  # What one more partial tile costs, in steps of the contraction
 class Wide(StoringMatmuls):
     target: Target
     clusters: int
+    # Whether the matrix is `kernel.T`. That costs a copy, but `columns` needs it.
+    is_turned: bool
     depth_unit: int = ROWS
     skips_examples: bool = True
 
@@ -37,7 +39,9 @@ class Wide(StoringMatmuls):
         return 2.1 if has_gradient else 0.1  # With the parts of the sums.
 
     def matrix(self, kernel: Array, depth: int, width: int) -> Array:
-        return as_matrix(kernel, depth, self.target)
+        if self.is_turned:
+            return as_matrix(kernel, depth, self.target)
+        return padded(kernel, depth, round_up(kernel.shape[1], TILE))
 
     def types(self, epilogue: Epilogue, inputs: Operands, wanted: set[str]) -> dict[str, Any]:
         examples, width = len(inputs["features"]), epilogue.width
@@ -56,7 +60,7 @@ class Wide(StoringMatmuls):
     def _sweep(
         self, epilogue: Epilogue, types: tuple, inputs: Operands, arrays: Operands
     ) -> Operands:
-        product = Matmul("features", "matrix", False, False, True, self.clusters)
+        product = Matmul("features", "matrix", False, not self.is_turned, True, self.clusters)
         names, starts = epilogue.sum_names(), range(0, COLUMNS, TILE)
         # One warpgroup's slow branch would hold up the whole cluster, so one label is compared.
         lists_labels = not epilogue.job.by_row
@@ -89,7 +93,7 @@ class Wide(StoringMatmuls):
 
                 return finish
 
-            sizes = refs["live"][0], epilogue.width, inputs["matrix"].shape[1]
+            sizes = refs["live"][0], epilogue.width, inputs["features"].shape[1]
             product.run(index, refs, scratch, sizes, begin)
 
         inputs = in_registers.with_table(epilogue, inputs, lists_labels)
@@ -100,25 +104,24 @@ class Wide(StoringMatmuls):
 
     @partial(jax.jit, static_argnums=0)
     def _times_matrix(self, factors: Operands) -> Array:
-        """It has few tiles and a long contraction, which is therefore split."""
-        (examples, width), depth = factors["stored"].shape, factors["matrix"].shape[1]
-        tiles = depth * examples // (2 * ROWS * COLUMNS)
+        """It has few tiles and a long contraction, which is split to keep all clusters busy."""
+        (examples, width), depth = factors["stored"].shape, factors["matrix"].shape[self.is_turned]
+        unit = self.unit(depth)
 
-        def steps(splits: int) -> int:
-            return ceil_div(tiles * splits, self.clusters) * (
-                ceil_div(width // TILE, splits) + _SPLIT_COST
-            )
+        def tiles(count: Any) -> Any:
+            return ceil_div(count, unit) * (unit * depth // (2 * ROWS * COLUMNS))
 
-        splits = min(range(1, 2 + min(self.clusters, 4 * self.clusters // tiles)), key=steps)
+        most = 1 + min(self.clusters, 4 * self.clusters // tiles(examples))
+        choices = jnp.arange(1, most + 1, dtype=jnp.int32)
+        waves = ceil_div(tiles(factors["live"]) * choices, self.clusters)
+        splits = choices[jnp.argmin(waves * (ceil_div(width // TILE, choices) + _SPLIT_COST))]
+        multiply = partial(_multiply, factors=factors | {"splits": splits[None]}, result=jnp.float32)
+        total = partial(jnp.sum, axis=0, where=(choices <= splits)[:, None, None])
         if depth % COLUMNS == 0:
-            product = Matmul("stored", "matrix", False, True, True, self.clusters, splits)
-            shape = splits, examples, depth
-            return _multiply(product, factors, shape, jnp.float32, lambda n: (n, depth, width)).sum(
-                0
-            )
-        product = Matmul("matrix", "stored", True, False, False, self.clusters, splits)
-        shape = splits, depth, examples
-        return _multiply(product, factors, shape, jnp.float32, lambda n: (depth, n, width)).sum(0).T
+            product = Matmul("stored", "matrix", False, self.is_turned, True, self.clusters)
+            return total(multiply(product, (most, examples, depth), lambda n: (n, depth, width)))
+        product = Matmul("matrix", "stored", self.is_turned, False, False, self.clusters)
+        return total(multiply(product, (most, depth, examples), lambda n: (depth, n, width))).T
 
     def over_examples(self, left: Array, stored: Array, inputs: Operands, result: Any) -> Array:
         depth, width = round_up(left.shape[1], ROWS), stored.shape[1]
@@ -129,11 +132,11 @@ class Wide(StoringMatmuls):
             has_work = live > 0 if isinstance(result, Array) else True
             return jnp.where(has_work, depth, 0), width, live
 
-        return _multiply(product, factors, (1, depth, width), result, sizes)[0, : left.shape[1]]
+        return _multiply(product, (1, depth, width), sizes, factors, result)[0, : left.shape[1]]
 
 
 def _multiply(
-    product: Matmul, factors: Operands, shape: tuple[int, int, int], result: Any, sizes: Callable
+    product: Matmul, shape: tuple[int, int, int], sizes: Callable, factors: Operands, result: Any
 ) -> Array:
     """`result` is a dtype, or an array to add to. `sizes` gets the number of live examples."""
     adds, (splits, height, width) = isinstance(result, Array), shape
@@ -151,7 +154,8 @@ def _multiply(
 
             return finish
 
-        product.run(index, refs, scratch, sizes(refs["live"][0]), begin)
+        parts = refs["splits"][0] if "splits" in refs else 1
+        product.run(index, refs, scratch, sizes(refs["live"][0]), begin, parts)
 
     options = product.launch_options(output.dtype)
     return launch(gradient, factors, {"result": output}, **options)["result"].reshape(shape)
