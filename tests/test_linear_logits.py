@@ -312,6 +312,113 @@ def test_distillation_takes_a_layer_on_either_side(linear, implementation):
         assert_gradients_close(gradients[name], dense[name][1](slopes[name] / 6), layers[name])
 
 
+@dataclasses.dataclass
+class Distillation:
+    # Examples, the two depths, and classes.
+    shape: tuple
+    moving: str
+    # Among the layers' parts, "where", "padded", "small_blocks", and the distortions in `draw`.
+    extras: tuple = ()
+    temperature: float = 1.0
+    gpu_only: bool = False
+
+    def __str__(self):
+        return "-".join(["x".join(map(str, self.shape)), self.moving, *self.extras])
+
+    def draw(self):
+        examples, *depths, classes = self.shape
+        student, teacher = (
+            Case("integer", (examples, depth, classes), self.extras).draw()[0] for depth in depths
+        )
+        if "close" in self.extras:
+            teacher["bias"] = student["bias"] + np.float32(4e-3 * np.cos(np.arange(classes)))
+        if "far" in self.extras:  # The student's probabilities underflow.
+            student["bias"][::3] -= 200
+        if "shorter" in self.extras:  # Whole groups of classes are the student's alone.
+            teacher["bias"][100:] = -np.inf
+        return {"logits": student, "target_logits": teacher}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Distillation((1, 3, 5, 7), "logits"),
+        Distillation((70, 100, 130, 333), "logits", ("bias", "scale", "softcap", "where"), 2.0),
+        Distillation((600, 8, 9, 130), "logits", ("where", "small_blocks")),
+        Distillation((9, 64, 20, 333), "target_logits", ("bias", "softcap", "padded"), 0.5),
+        Distillation((9, 64, 64, 384), "logits", ("bias", "close")),
+        Distillation((9, 20, 30, 300), "logits", ("bias", "far", "shorter")),
+        Distillation((9, 20, 30, 300), "target_logits", ("bias", "far", "shorter")),
+        Distillation((3001, 768, 1100, 20011), "logits", ("where",), 2.0, gpu_only=True),
+        Distillation((2048, 128, 512, 8192), "target_logits", gpu_only=True),
+    ],
+    ids=str,
+)
+def test_distillation_into_one_of_two_layers(case, path, implementation, request):
+    if case.gpu_only and not path.startswith("gpu"):
+        pytest.skip("sized for a GPU")
+    if "small_blocks" in case.extras:
+        request.getfixturevalue("small_blocks")
+    layers, (examples, *_, classes) = case.draw(), case.shape
+    cap = 3.0 if "softcap" in case.extras else None
+    kept = np.arange(examples) % 3 != 1 if "where" in case.extras else np.ones(examples, bool)
+    real = np.arange(classes) < (120 if "padded" in case.extras else classes)
+    where = real[None] if "padded" in case.extras else kept if "where" in case.extras else None
+    weights = np.linspace(0.5, 2, examples, dtype=np.float32)
+
+    def total(matrices, weights):
+        chosen = layers | {case.moving: layers[case.moving] | matrices}
+        sides = {name: LinearLogits(**layer, softcap=cap) for name, layer in chosen.items()}
+        options = {"temperature": case.temperature, "where": where, "weights": weights}
+        return jaxloss.softmax_kl_divergence(
+            **sides, **options, reduction="sum", implementation=implementation
+        )
+
+    matrices = {name: layers[case.moving][name] for name in ("features", "kernel")}
+    value, (gradients, of_weights) = jax.jit(jax.value_and_grad(total, (0, 1)))(matrices, weights)
+
+    dense = {
+        name: reference.layer_logits(**jax.tree.map(wide, layer), softcap=cap)
+        for name, layer in layers.items()
+    }
+    finite = (np.where(real & np.isfinite(logits), logits, -1e4) for logits, _ in dense.values())
+    arguments = *finite, case.temperature
+    terms, slopes = reference.softmax_kl(*arguments)
+    slopes = slopes if case.moving == "logits" else reference.softmax_kl_target(*arguments)
+    tolerance = 2e-2 if "close" in case.extras else 2e-5  # Those terms are near 4e-6.
+    assert_close(of_weights, kept * terms, tolerance)
+    assert_close(value, (kept * weights) @ terms, tolerance)
+    expected = dense[case.moving][1]((kept * weights)[:, None] * slopes)
+    assert_gradients_close(gradients, expected, matrices)
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "term", "slope"),
+    [
+        pytest.param({0: np.inf, 1: np.inf, 200: np.inf}, {0: np.inf}, np.log(3), 1 / 3, id="inf"),
+        pytest.param({200: -np.inf}, {200: 1e3}, np.inf, -1, id="missed"),
+        pytest.param({200: -1e30}, {200: -1e30}, 0, 0, id="padded"),
+        pytest.param({}, {200: np.nan}, np.nan, np.nan, id="nan"),
+    ],
+)
+def test_extreme_distillation_under_vmap(student, teacher, term, slope, path, implementation):
+    """`slope` is that of class 200. The second example is masked, and holds NaN."""
+    if path == "interpreted" and np.isnan(term):
+        pytest.skip("a CPU's maximum over a large tile drops NaN, unlike a GPU's")
+    features, kernel = np.array([[0], [np.nan]], BF16), (np.arange(256) == 200)[None].astype(BF16)
+    biases = [np.float32([side.get(i, 0) for i in range(256)]) for side in (student, teacher)]
+
+    def total(moving, temperature):
+        sides = map(lambda h, bias: LinearLogits(h, kernel, bias=bias), (moving, features), biases)
+        options = {"where": np.array([True, False]), "implementation": implementation}
+        return jaxloss.softmax_kl_divergence(*sides, temperature=temperature, **options).sum()
+
+    step = jax.vmap(jax.value_and_grad(total), (None, 0))
+    values, gradients = jax.jit(step)(features, np.float32([1, 2]))
+    np.testing.assert_allclose(values, [term, term], 1e-5, 1e-6)
+    np.testing.assert_allclose(wide(gradients)[..., 0], [[slope, 0], [slope / 2, 0]], 1e-2, 1e-6)
+
+
 def compiled(function, tokens, depth=16, classes=4096):
     types = (
         jax.ShapeDtypeStruct((tokens, depth), np.float32),

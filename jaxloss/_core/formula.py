@@ -66,6 +66,9 @@ class Formula:
     # What `forward` can also give for each example, in `saved.statistics`. Each comes with
     # the formula whose terms it equals, for its gradient, or with None if it is a class index.
     statistics: Mapping[str, "Formula | None"] = dataclasses.field(default_factory=dict)
+    # If the loss of a row follows from those of groups of its classes: the formula that joins
+    # them. `forward` then saves a `Group`.
+    of_groups: "Formula | None" = None
 
     def __repr__(self) -> str:
         return f"{self.forward.__module__}.{self.forward.__name__}"
@@ -147,6 +150,18 @@ def logits_of(tile: Tile, name: str = "logits") -> Array:
 
 def class_weights_of(tile: Tile) -> Array:
     return unmasked(tile, tile.get("class_weights", jnp.ones_like(tile["logits"])))
+
+
+class Group(Protocol):
+    """What `forward` saves if the formula has `of_groups`, and its row is a group of classes.
+
+    `of_groups` takes each group as one class, with the group's own loss as "within". Besides
+    the gradient of each of its logits `name`, its rule gives `f"{name} within"`: the factor
+    that the groups' own gradients of that name get.
+    """
+
+    def merged(self, tile: Tile) -> dict[str, tuple[Array, Array]]:
+        """For each side, the group's logit less its peak, and that logit's slopes in the tile."""
 
 
 class OneLabel(NamedTuple):

@@ -96,7 +96,7 @@ def lowest(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).min)
 
 
-def ceil_div(a: Any, b: int) -> Any:
+def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 

@@ -132,7 +132,8 @@ def _pairing(row: Row, coldness: Array | float) -> Callable[[Tile], _Pair]:
     def pair(tile: Tile) -> _Pair:
         log_q, log_p = student(tile) * coldness, teacher(tile) * coldness
         p = jnp.exp(log_p)
-        return _Pair(log_q, log_p, jnp.exp(log_q), p, jnp.where(p == 0, 0.0, log_p - log_q))
+        log_ratio = log_p - log_q + tile["within"] if "within" in tile else log_p - log_q
+        return _Pair(log_q, log_p, jnp.exp(log_q), p, jnp.where(p == 0, 0.0, log_ratio))
 
     return pair
 
@@ -145,6 +146,18 @@ class _KLSaved(NamedTuple):
     # The ratio of the totals is `whole + part`, with `whole` either 0 or 1.
     whole: Array
     part: Array
+    sums: dict[str, Array]
+    coldness: Array | float
+
+    def merged(self, tile: Tile) -> dict[str, tuple[Array, Array]]:
+        def side(exponentials: Array, total: Array) -> tuple[Array, Array]:
+            return jnp.log(total) / self.coldness, exponentials * (1.0 / at_least(total, 1.0))
+
+        pair = self.pair(tile)
+        return {
+            "logits": side(pair.q, self.sums["q"]),
+            "target_logits": side(pair.p, self.sums["p"]),
+        }
 
 
 def _softmax_kl_forward(row: Row, temperature: Array | None = None) -> tuple[Array, _KLSaved]:
@@ -162,7 +175,7 @@ def _softmax_kl_forward(row: Row, temperature: Array | None = None) -> tuple[Arr
     near = jnp.abs(surplus) < 0.25
     loss = gap + jnp.where(near, log1p(jnp.where(near, surplus, 0.0)), jnp.log(ratio))
     whole, part = near.astype(ratio.dtype), jnp.where(near, surplus, ratio)
-    saved = _KLSaved(pair, coldness / q_total, coldness / p_total, gap, whole, part)
+    saved = _KLSaved(pair, coldness / q_total, coldness / p_total, gap, whole, part, sums, coldness)
     return at_least(loss, 0.0), saved
 
 
@@ -173,6 +186,15 @@ def _softmax_kl_rule(tile: Tile, cotangent: Array, saved: _KLSaved) -> dict[str,
     deviation = jnp.where(saved.gap == jnp.inf, 0.0, pair.log_ratio - saved.gap)
     teacher = pair.p * deviation * (cotangent * saved.p_factor)
     return _with_temperature(student, pair.log_q, teacher, pair.log_p)
+
+
+def _groups_rule(tile: Tile, cotangent: Array, saved: _KLSaved) -> dict[str, Array]:
+    """By the chain rule of the divergence, a group counts with the teacher's mass on it."""
+    mass = saved.pair(tile).p * (cotangent / saved.sums["p"])
+    return _softmax_kl_rule(tile, cotangent, saved) | {
+        "logits within": mass,
+        "target_logits within": jnp.where(saved.gap == jnp.inf, 0.0, mass),
+    }
 
 
 def _with_temperature(
@@ -189,7 +211,15 @@ _STUDENT_AND_TEACHER = {
     "target_logits": Operand(Role.LOGITS),
     "temperature": Operand(Role.SCALAR, POSITIVE, neutral=1),
 }
-_SOFTMAX_KL = Formula(_softmax_kl_forward, _softmax_kl_rule, Term.ROW, _STUDENT_AND_TEACHER)
+_KL_OF_GROUPS = Formula(
+    _softmax_kl_forward,
+    _groups_rule,
+    Term.ROW,
+    _STUDENT_AND_TEACHER | {"within": Operand(Role.ELEMENT)},
+)
+_SOFTMAX_KL = Formula(
+    _softmax_kl_forward, _softmax_kl_rule, Term.ROW, _STUDENT_AND_TEACHER, of_groups=_KL_OF_GROUPS
+)
 
 
 @explains_options

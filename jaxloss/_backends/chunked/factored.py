@@ -16,7 +16,7 @@ from jaxloss._core.backend import Target
 from jaxloss._core.formula import class_weights_of, one_label_rule
 from jaxloss._core.job import INDICES, Job, Operands, Wanted, axes_of, linear_sides
 from jaxloss._core.mesh import sum_to
-from jaxloss._core.numerics import padded, round_up
+from jaxloss._core.numerics import round_up
 
 _LAYER = ("logits.features", "logits.kernel", "logits.bias", "logits.scale")
 _MAX_EXAMPLES = 2**15
@@ -48,10 +48,6 @@ def evaluate(
     per_logit = matmuls.stored_bytes(any(name in wanted for name in _LAYER))
 
     def flat(job: Job, operands: Operands, wanted: Wanted) -> Operands:
-        if job.shape(operands)[0] == 1:
-            return {
-                k: v[:1] for k, v in flat(job, _with_a_masked_example(operands), wanted).items()
-            }
         examples = round_up(min(job.shape(operands)[0], _MAX_EXAMPLES), matmuls.unit(depth))
         most = int(budget / (per_logit * examples))
         if most < job.shape(operands)[1] or "logits.kernel" not in wanted:
@@ -61,17 +57,7 @@ def evaluate(
             partial(_some_classes, matmuls, budget, per_logit), most, target, job, operands, wanted
         )
 
-    return walk.flattened(flat, 0, job, operands, wanted)
-
-
-def _with_a_masked_example(operands: Operands) -> Operands:
-    """An axis of one example would be taken for a broadcast."""
-    operands = walk.cleared(operands)
-    where = operands.get("where", True) & jnp.array([[True], [False]])
-    return operands | {
-        "logits.features": jnp.tile(operands["logits.features"], (2, 1)),
-        "where": where,
-    }
+    return walk.flattened(partial(walk.at_least_two, flat), 0, job, operands, wanted)
 
 
 def _some_classes(
@@ -81,16 +67,7 @@ def _some_classes(
     features, classes = operands["logits.features"], job.shape(operands)[-1]
     depth = round_up(features.shape[1], matmuls.depth_unit)
     width = round_up(classes, matmuls.unit(1 if "logits.bias" in wanted else depth))
-    whole = dict(operands)
-    if width != classes:
-        whole["class_mask"] = jnp.broadcast_to(operands.get("class_mask", True), (1, classes))
-    whole |= {
-        k: padded(v, 1, width)
-        for k, v in whole.items()
-        if k == "class_mask" or axes_of(k, v) == [None, -1]
-    }
-    whole["logits.features"] = padded(features, len(features), depth)
-    whole["logits.kernel"] = padded(operands["logits.kernel"], 1, depth, width)
+    whole = walk.whole_tiles(job, operands, matmuls.depth_unit, width)
 
     asked = {name: dtype for name, dtype in wanted.items() if name != "logits.scale"}
     if "logits.scale" in operands and wanted.keys() & {"logits.features", "logits.scale"}:
@@ -122,12 +99,14 @@ def _block_size(
     """The most examples for a block, if `each` takes that many bytes."""
     features, kernel = operands["logits.features"], operands["logits.kernel"]
     gradient = asked.get("logits.kernel")
-    examples = round_up(len(features), matmuls.unit(features.shape[1]))
-    # A single block needs no float32 sum of the kernel's gradient, and can use that room.
-    if gradient is not None and matmuls.skips_examples and examples <= _MAX_EXAMPLES:
-        if examples * each <= budget + (4 - gradient.itemsize) * kernel.size:
+    if gradient is not None and matmuls.skips_examples:
+        # A single block needs no float32 sum of the kernel's gradient, and can use that room.
+        room = budget + (4 - gradient.itemsize) * kernel.size
+        examples = round_up(len(features), matmuls.unit(features.shape[1]))
+        if examples <= min(room / each, _MAX_EXAMPLES):
             return examples
-    if gradient is None or matrix.size > kernel.size:  # Or it can lie where that gradient will.
+    # Otherwise the matrix can lie where the kernel's gradient will.
+    if gradient is None or matrix.size > kernel.size:
         budget -= min(matrix.nbytes, budget * 3 // 4)
     return min(int(budget / each), _MAX_EXAMPLES)
 

@@ -77,6 +77,31 @@ def _mapped(
     return {k: v.sum(0, keepdims=True) if k in shared else v for k, v in found.items()}
 
 
+def at_least_two(evaluate: Evaluate, job: Job, operands: Operands, wanted: Wanted) -> Operands:
+    """Adds a masked example to a single one, whose axis would be taken for a broadcast."""
+    if job.shape(operands)[_EXAMPLES] != 1:
+        return evaluate(job, operands, wanted)
+    operands = cleared(operands)
+    operands |= {k: jnp.tile(v, (2, 1)) for k, v in operands.items() if k.endswith(".features")}
+    operands["where"] = operands.get("where", True) & jnp.array([[True], [False]])
+    return {name: value[:1] for name, value in evaluate(job, operands, wanted).items()}
+
+
+def whole_tiles(job: Job, operands: Operands, depth_unit: int, width: int) -> Operands:
+    """Pads the depth of each layer with zeros, and the classes to `width` with masked ones."""
+    operands, classes = dict(operands), job.shape(operands)[_CLASSES]
+    if width != classes:
+        operands["class_mask"] = jnp.broadcast_to(operands.get("class_mask", True), (1, classes))
+    for name, value in operands.items():
+        if name.endswith(".features"):
+            operands[name] = padded(value, len(value), round_up(value.shape[1], depth_unit))
+        elif name.endswith(".kernel"):
+            operands[name] = padded(value, 1, round_up(value.shape[1], depth_unit), width)
+        elif name == "class_mask" or axes_of(name, value) == [None, _CLASSES]:
+            operands[name] = padded(value, 1, width)
+    return operands
+
+
 def over_classes(
     evaluate: Evaluate, most: int, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:

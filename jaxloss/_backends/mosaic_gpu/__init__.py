@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxloss._backends import chunked, xla
-from jaxloss._backends.chunked import factored
 from jaxloss._backends.mosaic_gpu import geometry, hardware, tensor_cores
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
@@ -76,7 +75,7 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
         is_large = math.prod(examples) * classes >= _MIN_ELEMENTS
         if tensor_cores.unsupported(job, operands, gpu):
             return is_large and classes >= geometry.MIN_LONG_ROW
-        is_whole = wanted == factored.written(operands, wanted)
+        is_whole = wanted == tensor_cores.written(job, operands, wanted)
         return is_large and is_whole and min(math.prod(examples), classes) >= _MIN_SIDE
     logits, width = operands["logits"], _row_width(job, operands)
     if job.is_fusable or wanted != _written(job, operands, wanted):

@@ -5,15 +5,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.chunked.epilogue import Epilogue
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import Refs, filled
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_spread, spread, tanh
 from jaxloss._core.job import Operands
-from jaxloss._core.numerics import lowest, reciprocal, using_reciprocal
+from jaxloss._core.numerics import lowest, using_reciprocal
 
 _SHAPE = (TILE, TILE)
 # Most tiles hold no label and no masked class. They take a branch that never reads these.
@@ -65,10 +64,7 @@ def prepare(
         axis, start = (
             (class_axis, first_class) if name in epilogue.per_class else (1 - class_axis, example)
         )
-        vector = plgpu.load(
-            ref.at[pl.ds(start, TILE)], layout=LAYOUT.reduce(1 - axis), optimized=False
-        )
-        return _spread(vector, axis)
+        return load_spread(ref, start, axis, _SHAPE)
 
     def columns() -> Array:
         return plgpu.broadcasted_iota(jnp.int32, _SHAPE, class_axis, layout=LAYOUT)
@@ -79,11 +75,11 @@ def prepare(
     def of_tile(products: Array, rare: Operands, hits: Array) -> tuple[Array, Operands]:
         tile = common | {name: rare[name] for name in RARE if name in epilogue.names}
         with using_reciprocal(fast_reciprocal(LAYOUT)):
-            stored, summands = epilogue.apply(products, tile, hits, _tanh)
+            stored, summands = epilogue.apply(products, tile, hits, tanh)
         summands = {k: plgpu.layout_cast(v, LAYOUT) for k, v in summands.items() if k in names}
         sums = {k: v.max(1) if k == "peak" else v.sum(1) for k, v in summands.items()}
         if "prediction" in names:
-            place = jnp.where(summands["peak"] < _spread(sums["peak"], 0), TILE, columns())
+            place = jnp.where(summands["peak"] < spread(sums["peak"], 0, _SHAPE), TILE, columns())
             sums["prediction"] = place.astype(jnp.float32).min(1) + jnp.float32(first_class)
         return stored.astype(jnp.bfloat16), sums
 
@@ -132,12 +128,3 @@ def merged(sums: Operands, later: Operands) -> Operands:
         is_higher = later["peak"] > sums["peak"]
         found["prediction"] = jnp.where(is_higher, later["prediction"], sums["prediction"])
     return found
-
-
-def _spread(vector: Array, axis: int) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, _SHAPE, (axis,)), LAYOUT)
-
-
-def _tanh(x: Array) -> Array:
-    """The hardware's own is off by 5e-4, which a cap of 30 would make 0.015."""
-    return 1.0 - 2.0 * reciprocal(1.0 + jnp.exp(2.0 * x))

@@ -3,10 +3,14 @@
 Each multiprocessor runs one block from start to end, on tiles of 128 × 256. One warpgroup
 fetches, and two multiply. Two blocks make a cluster, and fetch their common factor once.
 Sizes may be arrays, so that masked examples cost nothing.
+
+The warpgroups do not take turns to hide each other's epilogue. That needs smaller tiles, which
+move more data, and an H100 at its power limit loses as much by it as it gains.
 """
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,16 +23,15 @@ from jaxloss._backends.mosaic_gpu.launch import Refs
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, swizzled, turned
 
 ROWS, COLUMNS = 2 * TILE, 4 * TILE
-_STAGES = 4
+_FETCHED_BYTES = 192 * 1024  # Of shared memory.
 _BAND = 2048  # Tiles run over this many rows before the next column, to stay in the L2 cache.
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """`left @ right`, for the inputs of these names."""
+    """`left @ right`, for each pair of input names. Two products get half of a tile each."""
 
-    left: str
-    right: str
+    factors: tuple[tuple[str, str], ...]
     # Whether each is stored with the contracted axis first.
     left_is_deep: bool
     right_is_deep: bool
@@ -36,15 +39,23 @@ class Matmul:
     stacked: bool
     clusters: int
 
+    @property
+    def columns(self) -> int:
+        return COLUMNS // len(self.factors)
+
+    @property
+    def _stages(self) -> int:
+        return _FETCHED_BYTES // (2 * TILE * (ROWS + self.columns))
+
     def launch_options(self, result: Any) -> dict[str, Any]:
-        right = (TILE, COLUMNS) if self.right_is_deep else (COLUMNS, TILE)
+        right = (TILE, self.columns) if self.right_is_deep else (self.columns, TILE)
         scratch = {
-            "left": swizzled(_STAGES, 2, TILE, TILE),
-            "right": swizzled(_STAGES, *right),
+            "left": swizzled(self._stages, 2, TILE, TILE),
+            "right": swizzled(self._stages, *right),
             "outgoing": swizzled(2, 2, TILE, piece_width(result), dtype=result),
-            "full": plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
+            "full": plgpu.Barrier(num_arrivals=3, num_barriers=self._stages),
             "free": plgpu.ClusterBarrier(
-                collective_axes=("block",), num_barriers=_STAGES, num_arrivals=2
+                collective_axes=("block",), num_barriers=self._stages, num_arrivals=2
             ),
         }
         return {"grid": self.clusters, "cluster": 2, "warpgroups": 3, "scratch": scratch}
@@ -54,92 +65,58 @@ class Matmul:
         index: Array,
         refs: Refs,
         scratch: Refs,
-        sizes: tuple[Any, Any, Any],
-        begin: Callable[[Array, Array, Array], Callable[[Array], None]],
+        sizes: tuple[Any, ...],
+        begin: Callable[[Array, Array, Array], Callable[..., None]],
         splits: Any = 1,
     ) -> None:
-        """Multiplies at least `sizes` rows, columns and depth, the depth in `splits` parts.
+        """Multiplies at least `sizes`: rows, columns, and each product's depth in `splits` parts.
 
-        `begin(row, column, split)` is called before each product of 64 × 256 that starts at
-        `(row, column)`. The function that it returns gets the product.
+        `begin(row, column, split)` is called before a warpgroup multiplies the 64 rows that
+        start at `(row, column)`. The function that it returns gets the products.
         """
         member, block = lax.axis_index("warpgroup"), lax.axis_index("block")
-        height, width = (2 * ROWS, COLUMNS) if self.stacked else (ROWS, 2 * COLUMNS)
-        rows, columns, depth = map(_parts, sizes, (height, width, TILE))
-        share, band = _parts(depth, splits), _BAND // height
+        height, width = (2 * ROWS, self.columns) if self.stacked else (ROWS, 2 * self.columns)
+        rows, columns, band = _parts(sizes[0], height), _parts(sizes[1], width), _BAND // height
         turns = _parts(rows * columns * splits - index, self.clusters)
 
-        def place(turn: Array) -> tuple[Array, Array, Array, Array]:
+        def place(turn: Array) -> tuple[Array, Array, Array]:
             split, tile = _divmod(index + turn * self.clusters, rows * columns)
             bands, tile = _divmod(tile, band * columns)
             column, row = _divmod(tile, jnp.minimum(band, rows - bands * band))
             row = (bands * band + row) * height + (block * ROWS if self.stacked else 0)
-            column = column * width + (0 if self.stacked else block * COLUMNS)
-            return row, column, split, jnp.maximum(jnp.minimum(share, depth - split * share), 0)
+            return row, column * width + (0 if self.stacked else block * self.columns), split
+
+        def steps(depth: Any, split: Array) -> tuple[Array, Array]:
+            """The first step of this part of the contraction, and how many it has."""
+            share = _parts(_parts(depth, TILE), splits)
+            return split * share, jnp.clip(_parts(depth, TILE) - split * share, 0, share)
 
         def fetch(turn: Array, done: Array) -> Array:
-            row, column, split, steps = place(turn)
-
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                stage, deep = (
-                    (done + step) & (_STAGES - 1),
-                    pl.ds((split * share + step) * TILE, TILE),
-                )
-                pl.when(done + step >= _STAGES)(
-                    lambda: plgpu.barrier_wait(scratch["free"].at[stage])
-                )
-
-                def copy(name: str, part: Any, is_deep: bool, to: Any, is_common: bool) -> None:
-                    source = refs[name].at[deep, part] if is_deep else refs[name].at[part, deep]
-                    axes = "block" if is_common else None
-                    plgpu.copy_gmem_to_smem(
-                        source, to, scratch["full"].at[stage], collective_axes=axes
-                    )
-
-                for half in range(2):
-                    part, to = pl.ds(row + half * TILE, TILE), scratch["left"].at[stage, half]
-                    copy(self.left, part, self.left_is_deep, to, not self.stacked)
-                part, to = pl.ds(column, COLUMNS), scratch["right"].at[stage]
-                copy(self.right, part, self.right_is_deep, to, self.stacked)
-
-            return done + steps
-
-        def release(step: Array) -> None:
-            synchronise_warpgroup()
-            plgpu.barrier_arrive(scratch["free"].at[step & (_STAGES - 1)])
+            row, column, split = place(turn)
+            for (left, right), depth in zip(self.factors, sizes[2:], strict=True):
+                first, count = steps(depth, split)
+                step = partial(self._fetch, refs[left], refs[right], scratch, row, column)
+                done = lax.fori_loop(first, first + count, step, done)
+            return done
 
         def multiply(turn: Array, done: Array) -> Array:
-            row, column, split, steps = place(turn)
-            finish = begin(row + member * TILE, column, split)
-
-            def accumulate(product: Any) -> Array:
-                @pl.loop(0, steps)
-                def _(step: Array) -> None:
-                    stage = (done + step) & (_STAGES - 1)
-                    plgpu.barrier_wait(scratch["full"].at[stage])
-                    left = turned(scratch["left"].at[stage, member], self.left_is_deep)
-                    plgpu.wgmma(
-                        product, left, turned(scratch["right"].at[stage], not self.right_is_deep)
-                    )
-                    plgpu.wgmma_wait(1)
-                    pl.when(step > 0)(lambda: release(done + step - 1))
-
-                return product[...]
-
-            product = pl.run_scoped(accumulate, plgpu.ACC((TILE, COLUMNS), jnp.float32))
-            pl.when(steps > 0)(lambda: release(done + steps - 1))
-            finish(product)
-            return done + steps
+            row, column, split = place(turn)
+            finish, products = begin(row + member * TILE, column, split), []
+            for depth in sizes[2:]:
+                _, count = steps(depth, split)
+                products.append(self._product(scratch, done, count))
+                done += count
+            finish(*products)
+            return done
 
         def fetching() -> None:
             plgpu.set_max_registers(40, action="decrease")
             done = lax.fori_loop(0, turns, fetch, jnp.int32(0))
 
             # No block may exit while the other can still signal it.
-            @pl.loop(jnp.maximum(done - _STAGES, 0), done)
+            @pl.loop(jnp.maximum(done - self._stages, 0), done)
             def _(step: Array) -> None:
-                plgpu.barrier_wait(scratch["free"].at[step & (_STAGES - 1)])
+                plgpu.barrier_wait(scratch["free"].at[self._stage(step)])
 
         def multiplying() -> None:
             plgpu.set_max_registers(232, action="increase")
@@ -147,6 +124,53 @@ class Matmul:
             plgpu.wait_smem_to_gmem(0)
 
         lax.cond(member == 2, fetching, multiplying)
+
+    def _fetch(
+        self, left: Any, right: Any, scratch: Refs, row: Any, column: Any, step: Array, done: Array
+    ) -> Array:
+        """Starts the copies for one step of a contraction, after `done` others."""
+        stage, deep = self._stage(done), pl.ds(step * TILE, TILE)
+        pl.when(done >= self._stages)(lambda: plgpu.barrier_wait(scratch["free"].at[stage]))
+
+        def copy(ref: Any, part: Any, is_deep: bool, to: Any, is_common: bool) -> None:
+            source = ref.at[deep, part] if is_deep else ref.at[part, deep]
+            axes = "block" if is_common else None
+            plgpu.copy_gmem_to_smem(source, to, scratch["full"].at[stage], collective_axes=axes)
+
+        for half in range(2):
+            part, to = pl.ds(row + half * TILE, TILE), scratch["left"].at[stage, half]
+            copy(left, part, self.left_is_deep, to, not self.stacked)
+        part, to = pl.ds(column, self.columns), scratch["right"].at[stage]
+        copy(right, part, self.right_is_deep, to, self.stacked)
+        return done + 1
+
+    def _product(self, scratch: Refs, done: Array, count: Array) -> Array:
+        """This warpgroup's product over the `count` steps that are fetched after `done` others."""
+
+        def release(step: Array) -> None:
+            synchronise_warpgroup()
+            plgpu.barrier_arrive(scratch["free"].at[self._stage(step)])
+
+        def accumulate(product: Any) -> Array:
+            @pl.loop(done, done + count)
+            def _(step: Array) -> None:
+                stage = self._stage(step)
+                plgpu.barrier_wait(scratch["full"].at[stage])
+                left = scratch["left"].at[stage, lax.axis_index("warpgroup")]
+                right = turned(scratch["right"].at[stage], not self.right_is_deep)
+                plgpu.wgmma(product, turned(left, self.left_is_deep), right)
+                plgpu.wgmma_wait(1)
+                pl.when(step > done)(lambda: release(step - 1))
+
+            return product[...]
+
+        product = pl.run_scoped(accumulate, plgpu.ACC((TILE, self.columns), jnp.float32))
+        pl.when(count > 0)(lambda: release(done + count - 1))
+        return product
+
+    def _stage(self, step: Array) -> Array:
+        # Without a sign, the remainder takes fewer instructions.
+        return lax.rem(step.astype(jnp.uint32), jnp.uint32(self._stages)).astype(jnp.int32)
 
 
 def piece_width(dtype: Any) -> int:

@@ -3,13 +3,14 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxloss._core.backend import Target
-from jaxloss._core.numerics import padded, round_up
+from jaxloss._core.numerics import padded, reciprocal, round_up
 
 TILE = 64  # The rows of one tensor-core instruction.
 LAYOUT = plgpu.Layout.WGMMA
@@ -31,3 +32,18 @@ def swizzled(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Any:
     line = 128 // jnp.dtype(dtype).itemsize
     transforms = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def spread(vector: Array, axis: int, shape: tuple[int, int]) -> Array:
+    """A tile that varies only along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), LAYOUT)
+
+
+def load_spread(ref: Any, start: Any, axis: int, shape: tuple[int, int]) -> Array:
+    window = ref.at[pl.ds(start, shape[axis])]
+    return spread(plgpu.load(window, layout=LAYOUT.reduce(1 - axis), optimized=False), axis, shape)
+
+
+def tanh(x: Array) -> Array:
+    """The hardware's own is off by 5e-4, which a cap of 30 would make 0.015."""
+    return 1.0 - 2.0 * reciprocal(1.0 + jnp.exp(2.0 * x))

@@ -60,7 +60,7 @@ class Wide(StoringMatmuls):
     def _sweep(
         self, epilogue: Epilogue, types: tuple, inputs: Operands, arrays: Operands
     ) -> Operands:
-        product = Matmul("features", "matrix", False, not self.is_turned, True, self.clusters)
+        product = Matmul((("features", "matrix"),), False, not self.is_turned, True, self.clusters)
         names, starts = epilogue.sum_names(), range(0, COLUMNS, TILE)
         # One warpgroup's slow branch would hold up the whole cluster, so one label is compared.
         lists_labels = not epilogue.job.by_row
@@ -115,17 +115,19 @@ class Wide(StoringMatmuls):
         choices = jnp.arange(1, most + 1, dtype=jnp.int32)
         waves = ceil_div(tiles(factors["live"]) * choices, self.clusters)
         splits = choices[jnp.argmin(waves * (ceil_div(width // TILE, choices) + _SPLIT_COST))]
-        multiply = partial(_multiply, factors=factors | {"splits": splits[None]}, result=jnp.float32)
+        multiply = partial(
+            _multiply, factors=factors | {"splits": splits[None]}, result=jnp.float32
+        )
         total = partial(jnp.sum, axis=0, where=(choices <= splits)[:, None, None])
         if depth % COLUMNS == 0:
-            product = Matmul("stored", "matrix", False, self.is_turned, True, self.clusters)
+            product = Matmul((("stored", "matrix"),), False, self.is_turned, True, self.clusters)
             return total(multiply(product, (most, examples, depth), lambda n: (n, depth, width)))
-        product = Matmul("matrix", "stored", self.is_turned, False, False, self.clusters)
+        product = Matmul((("matrix", "stored"),), self.is_turned, False, False, self.clusters)
         return total(multiply(product, (most, depth, examples), lambda n: (depth, n, width))).T
 
     def over_examples(self, left: Array, stored: Array, inputs: Operands, result: Any) -> Array:
         depth, width = round_up(left.shape[1], ROWS), stored.shape[1]
-        product = Matmul("left", "stored", True, True, depth % COLUMNS == 0, self.clusters)
+        product = Matmul((("left", "stored"),), True, True, depth % COLUMNS == 0, self.clusters)
         factors = {"left": padded(left, len(left), depth), "stored": stored, "live": inputs["live"]}
 
         def sizes(live: Array) -> tuple[Any, Any, Any]:
