@@ -23,7 +23,7 @@ PEERS = {"torch.compile": "#d95f02", "Optax": "#7570b3"}
 def leads() -> dict[tuple[str, str], float]:
     """By job and peer. Each ratio is taken within one table, and so within one run."""
     found = {}
-    for name in ("dense-gpu", "layer-jax-gpu", "layer-torch-gpu"):
+    for name in ("dense-gpu", "layer-gpu"):
         times = (report.RESULTS / f"{name}.md").read_text().split("**Temporary")[0]
         lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in times.splitlines()]
         header, _, *rows = filter(None, lines)

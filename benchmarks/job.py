@@ -25,6 +25,15 @@ class Job:
     matmuls: Function | None = None
     memory_bound: bool = True
     others: dict[str, Function] = dataclasses.field(default_factory=dict)
+    # Whether it takes the GPU to its power limit, which then lowers the clock.
+    is_hot: bool = False
+
+    @property
+    def schedule(self) -> dict[str, Any]:
+        """For `timing.microseconds`. In short rounds, a hot call runs at its neighbours' clock."""
+        if self.is_hot:
+            return {"rounds": 2, "round_seconds": 0.4}
+        return {"rounds": 41 if self.bytes_moved < 2**24 else 7}  # Small jobs time a noisy host.
 
     @property
     def bytes_moved(self) -> int:

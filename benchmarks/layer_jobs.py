@@ -1,6 +1,5 @@
 """Jobs that include the last layer."""
 
-import dataclasses
 import importlib.util
 from functools import partial
 from typing import Any
@@ -24,7 +23,7 @@ HEADS = [
 ]
 
 _integer = partial(jaxloss.softmax_cross_entropy_with_integer_labels, ignore_index=-100)
-_job = partial(Job, moving=2, memory_bound=False, matmuls=jax_peers.three_matmuls)
+_job = partial(Job, moving=2, memory_bound=False, matmuls=jax_peers.three_matmuls, is_hot=True)
 
 
 def linear(features: Array, kernel: Array, indices: Array, **options: Any) -> Array:
@@ -113,31 +112,14 @@ def _head_variants(shape: tuple[int, int, int]) -> list[Job]:
             (features, kernel, *head(tokens, 2 * depth, classes)[:2]),
             distillation,
             lambda h, w, g, v: jax_peers.softmax_kl(h @ w, g @ v).mean(),
+            "two_heads",
             also_xla=True,
             matmuls=lambda h, w, g, v: (jax_peers.three_matmuls(h, w), g @ v),
         ),
     ]
 
 
-def beside_jax() -> list[Job]:
-    return [dataclasses.replace(job, torch=None) for job in _gpu_jobs() if not _is_shallow(job)]
-
-
-def beside_torch() -> list[Job]:
-    """The shallow jobs are only in this table, so Optax joins them."""
-    alone = partial(dataclasses.replace, also_xla=False, matmuls=None, others={})
-    return [
-        alone(job, optax=job.optax if _is_shallow(job) else None)
-        for job in _gpu_jobs()
-        if job.torch
-    ]
-
-
-def _is_shallow(job: Job) -> bool:
-    return job.inputs[0].shape[-1] == 128
-
-
-def _gpu_jobs() -> list[Job]:
+def gpu_jobs() -> list[Job]:
     sigmoids = [(8192, 128, 262144), (4096, 768, 131072), (256, 768, 670091), (128, 768, 2812281)]
     sigmoid = linear, mean_of(jax_peers.linear), "linear"
     pairwise = siglip, mean_of(jax_peers.siglip), "siglip"
@@ -161,7 +143,7 @@ def _gpu_jobs() -> list[Job]:
 
 
 def cpu_jobs() -> list[Job]:
-    job, shape = partial(_job, matmuls=None), (1024, 768, 50257)
+    job, shape = partial(_job, matmuls=None, is_hot=False), (1024, 768, 50257)
     return [
         job(
             "sigmoid 512×64×32768 float32",

@@ -22,8 +22,7 @@ from benchmarks.job import Job, Result
 TABLES = {
     "dense-gpu": dense_jobs.gpu_jobs,
     "spellings-gpu": spelling_jobs.gpu_jobs,
-    "layer-jax-gpu": layer_jobs.beside_jax,
-    "layer-torch-gpu": layer_jobs.beside_torch,
+    "layer-gpu": layer_jobs.gpu_jobs,
     "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs(),
 }
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]
@@ -63,9 +62,11 @@ def run_jax(table: str, pattern: str) -> tuple[Results, float]:
     jax.devices()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         start = time.perf_counter()
-        compile_jax(jobs[0], "jaxloss", pool).result()
+        first = compile_jax(jobs[0], "jaxloss", pool)
+        first.result()
         first_call = time.perf_counter() - start
-        pending = [{name: compile_jax(job, name, pool) for name in names} for job in jobs]
+        pending = [{"jaxloss": first} | {k: compile_jax(jobs[0], k, pool) for k in names[1:]}]
+        pending += [{name: compile_jax(job, name, pool) for name in names} for job in jobs[1:]]
     results = {}
     for job, futures in zip(jobs, pending, strict=True):
         steps, arrays = {k: v.result() for k, v in futures.items() if v}, inputs.draw(job.inputs)
@@ -73,8 +74,7 @@ def run_jax(table: str, pattern: str) -> tuple[Results, float]:
         checks = {
             k: [float(_norm(x)) for x in jax.tree.leaves(call())[:2]] for k, call in calls.items()
         }
-        rounds = 41 if job.bytes_moved < 2**24 else 7  # Small jobs mostly time a noisy host.
-        times = timing.microseconds(calls, jax.block_until_ready, rounds)
+        times = timing.microseconds(calls, jax.block_until_ready, **job.schedule)
         sizes = {name: step.memory_analysis().temp_size_in_bytes for name, step in steps.items()}
         results[job.name] = {name: Result(times[name], sizes[name], checks[name]) for name in steps}
         print(job.name, {name: round(value) for name, value in times.items()}, flush=True)

@@ -29,8 +29,8 @@ def focal(x: Tensor, y: Tensor) -> Tensor:
     return ((0.75 - 0.5 * y) * miss**2 * entropy).mean()
 
 
-def distillation(x: Tensor, teacher: Tensor) -> Tensor:
-    log_q, log_p = (functional.log_softmax(logits.float() / 2, -1) for logits in (x, teacher))
+def distillation(x: Tensor, teacher: Tensor, temperature: float = 2) -> Tensor:
+    log_q, log_p = (functional.log_softmax(z.float() / temperature, -1) for z in (x, teacher))
     return functional.kl_div(log_q, log_p, log_target=True, reduction="batchmean")
 
 
@@ -77,6 +77,7 @@ MEANS: dict[str, Callable[..., Tensor]] = {
     "kl": partial(functional.kl_div, reduction="batchmean"),
     "integer": lambda x, indices: functional.cross_entropy(x.float(), indices),
     "distillation": distillation,
+    "two_heads": lambda h, w, g, v: distillation(h @ w, g @ v, temperature=1),
     "linear": lambda features, w, indices: w.shape[1] * positives(features @ w, indices),
     "siglip": siglip,
     "clip": clip,
@@ -157,7 +158,7 @@ def measure(job: Job) -> dict[str, Result]:
     for name, mean in _contenders(job.torch, tensors):
         call = partial(step, mean)
         checks = [float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in call()[:2]]
-        time = timing.microseconds({name: call}, wait)[name]
+        time = timing.microseconds({name: call}, wait, **job.schedule)[name]
         if name not in results or time < results[name].microseconds:
             results[name] = Result(time, _temporary_bytes(call) if on_gpu else None, checks)
     if on_gpu:

@@ -47,7 +47,7 @@ def _layers(layer: Callable, widths: list[int]) -> nn.Module:
     return nn.Sequential([part for each in hidden for part in (each, nn.relu)] + [last])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Task:
     model: nn.Module
     # Given the batch size.
@@ -97,8 +97,9 @@ TASKS = {
 }
 
 
+@partial(jax.jit, static_argnums=0)
 def start(task: Task, x: Array) -> tuple:
-    params = task.model.init(jax.random.key(0), x[:1])
+    params = task.model.init(jax.random.key(0), x)
     return params, OPTIMIZER.init(params)
 
 
@@ -121,7 +122,7 @@ def peak_bytes(step: Any) -> int:
 
 def stepper(task: Task, step: Any, batch: int) -> Callable[[], Array]:
     arrays = inputs.draw(task.inputs(batch))
-    state = jax.jit(partial(start, task))(arrays[0])
+    state = start(task, arrays[0][:1])
 
     def call() -> Array:
         nonlocal state
@@ -133,9 +134,11 @@ def stepper(task: Task, step: Any, batch: int) -> Callable[[], Array]:
 
 def largest_batch(task: Task, loss: Callable, limit: float) -> tuple[int, Any]:
     """Extrapolates the compiled step's memory, and corrects that until it is within `limit`."""
-    # Tuning matmuls of this size would take minutes.
-    untuned = partial(compiled, task, loss, xla_gpu_autotune_level=0)
-    sizes = {batch: peak_bytes(untuned(batch)) for batch in (task.batch, 4 * task.batch)}
+    # Tuning matmuls of this size would take minutes. Near the limit, XLA would start to
+    # recompute activations, which works for some sizes and not for others.
+    options = {"xla_gpu_autotune_level": 0, "xla_disable_hlo_passes": "rematerialization"}
+    untuned = partial(compiled, task, loss, **options)
+    sizes = {batch: peak_bytes(untuned(batch)) for batch in (2 * task.batch, 4 * task.batch)}
     while True:
         (small, low), (large, high) = list(sizes.items())[-2:]
         batch = int(large + (limit - high) * (large - small) / (high - low))
@@ -153,7 +156,8 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 
     limit, model = 0.97 * jax.devices()[0].memory_stats()["bytes_limit"], TASKS[LANGUAGE_MODEL]
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(10) as pool:
+        searches = [pool.submit(largest_batch, model, f, limit) for f in (model.ours, model.optax)]
         futures = {
             k: [pool.submit(compiled, t, loss, t.batch) for loss in (t.ours, t.optax)]
             for k, t in TASKS.items()
@@ -173,11 +177,10 @@ def main() -> None:
         print(rows[-1], flush=True)
     del calls
 
-    with ThreadPoolExecutor(2) as pool:
-        search = partial(largest_batch, model, limit=limit)
-        largest = list(pool.map(search, (model.ours, model.optax)))
+    largest = [search.result() for search in searches]
     for batch, step in largest:
         stepper(model, step, batch)().block_until_ready()
+        print(f"ran {batch} sequences in {peak_bytes(step) / 2**30:.1f} GiB", flush=True)
     header = ["step", "gain", "jaxloss, ms", "Optax, ms", "jaxloss, GiB", "Optax, GiB"]
     text = (
         f"{report.machine('flax')}\n\n{report.table(header, rows)}\n"
