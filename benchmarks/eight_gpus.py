@@ -53,6 +53,12 @@ STEPS = {
     "head, data-parallel": (*_HEAD, (ROWS, P(), ROWS), {}),
     "head, FSDP": (*_HEAD, (ROWS, ROWS, ROWS), None),
     "head, classes split": (*_HEAD, (P(), P(None, "x"), P()), {"axis_name": "x"}),
+    "distillation, classes split": (
+        layer_jobs.distillation,
+        inputs.head(8192, 1024, 131072)[:2] * 2,
+        (P(), P(None, "x")) * 2,
+        {"axis_name": "x"},
+    ),
     "sigmoid last layer": (
         layer_jobs.linear,
         inputs.layer(32768, 128, 65536, BF16),

@@ -45,6 +45,11 @@ def language_model(features: Array, kernel: Array, labels: Array, **options: Any
     return _integer(logits, labels, reduction="mean", **options)
 
 
+def distillation(h: Array, w: Array, g: Array, v: Array, **options: Any) -> Array:
+    options = {"reduction": "mean"} | options
+    return jaxloss.softmax_kl_divergence(LinearLogits(h, w), LinearLogits(g, v), **options)
+
+
 def _heads() -> list[Job]:
     others = {"tokamax": jax_peers.tokamax_head} if importlib.util.find_spec("tokamax") else {}
     common = language_model, jax_peers.head, "head"
@@ -70,11 +75,6 @@ def _head_variants(shape: tuple[int, int, int]) -> list[Job]:
     def logged(h: Array, w: Array, y: Array) -> tuple[Array, dict]:
         return language_model(
             h, w, y, statistics=("log_prob", "logsumexp", "entropy", "prediction")
-        )
-
-    def distillation(h: Array, w: Array, g: Array, v: Array, **options: Any) -> Array:
-        return jaxloss.softmax_kl_divergence(
-            LinearLogits(h, w), LinearLogits(g, v), reduction="mean", **options
         )
 
     return [

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxloss
 from benchmarks.dense_jobs import with_positives
-from benchmarks.layer_jobs import linear
+from benchmarks.layer_jobs import distillation, linear
 
 
 def main() -> None:
@@ -66,6 +66,10 @@ def main() -> None:
         ),
         "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),
         "wide linear": (linear, (floats(130, 450), floats(450, 333), last_classes(130, 333))),
+        "paired linear": (
+            distillation,
+            (floats(70, 100), floats(100, 333), floats(70, 200), floats(200, 333)),
+        ),
     }
     for name in sys.argv[1:] or launches:
         loss, arrays = launches[name]

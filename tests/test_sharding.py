@@ -207,6 +207,48 @@ def test_language_model_head(mode, rows, depth, classes, blocks, request):
         assert_close(gradient, expected[name])
 
 
+def plain_sweep(clusters, moving, job, operands):
+    """Stands in for `paired.sweep`, because the interpreter runs on only one device."""
+    found, logs = {}, []
+    for side in ("logits", "target_logits"):
+        logits = jnp.float32(operands[f"{side}.features"]) @ jnp.float32(
+            operands[f"{side}.kernel"][0]
+        )
+        groups = logits.reshape(len(logits), -1, 128).swapaxes(0, 1)
+        logs.append(jax.nn.log_softmax(groups))
+        found |= {f"{side} peak": groups.max(-1), f"{side} rest": -logs[-1].max(-1)}
+    q, p = map(jnp.exp, logs)
+    return found | {"loss": (p * (logs[1] - logs[0])).sum(-1), "gradient": q - p, "slopes": q}
+
+
+def plain_combined(swept, factors):
+    groups = sum(factor[..., None] * swept[name] for name, factor in factors.items())
+    return jnp.hstack(groups).astype(jnp.bfloat16)
+
+
+def test_groups_of_a_distillation_join_across_devices(pretend_gpu, compile_as, monkeypatch):
+    compile_as("cuda")
+    kernels = "jaxloss._backends.mosaic_gpu.tensor_cores.paired"
+    monkeypatch.setattr(f"{kernels}.sweep", plain_sweep)
+    monkeypatch.setattr(f"{kernels}.combined", plain_combined)
+    mesh, rng = make_mesh("explicit"), np.random.default_rng(15)
+    layers = [
+        [rng.standard_normal(s).astype(jnp.bfloat16) for s in [(8, 4), (4, 512)]] for _ in "st"
+    ]
+
+    def total(*layers):
+        sides = (jaxloss.LinearLogits(*layer) for layer in layers)
+        return jaxloss.softmax_kl_divergence(*sides, reduction="sum", implementation="mosaic_gpu")
+
+    placed = [(place(mesh, h, "data"), place(mesh, w, None, "model")) for h, w in layers]
+    value, gradients = jax.jit(jax.value_and_grad(total))(*placed)
+    (student, chain), (teacher, _) = (reference.layer_logits(*map(wide, layer)) for layer in layers)
+    terms, slopes = reference.softmax_kl(student, teacher)
+    assert_close(value, terms.sum())
+    for name, gradient in zip(("features", "kernel"), gradients, strict=True):
+        assert_close(gradient, chain(slopes)[name], 2e-2)
+
+
 @over(["sigmoid", "positives", "softmax", "integer", "linear"])
 def test_operands_that_are_split_differently(loss):
     mesh, (x, y) = make_mesh("explicit"), loss.draw(SHAPE)
