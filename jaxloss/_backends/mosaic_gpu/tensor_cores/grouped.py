@@ -69,7 +69,7 @@ def _block(
     if not moving:
         return found
 
-    scale = operands.get(f"{moving}.scale", 1.0)
+    scale = jnp.asarray(operands.get(f"{moving}.scale", 1.0), job.dtype)
     names = {"gradient": f"{moving} within", "slopes": moving}
     gradient = paired.combined(swept, {k: (scale * found.pop(v)).T for k, v in names.items()})
     features, (kernel,) = operands[f"{moving}.features"], operands[f"{moving}.kernel"]
