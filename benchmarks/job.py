@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from benchmarks import timing
 from benchmarks.inputs import Input
 
 Function = Callable[..., Any]
@@ -28,12 +30,12 @@ class Job:
     # Whether it takes the GPU to its power limit, which then lowers the clock.
     is_hot: bool = False
 
-    @property
-    def schedule(self) -> dict[str, Any]:
-        """For `timing.microseconds`. In short rounds, a hot call runs at its neighbours' clock."""
-        if self.is_hot:
-            return {"rounds": 2, "round_seconds": 0.4}
-        return {"rounds": 41 if self.bytes_moved < 2**24 else 7}  # Small jobs time a noisy host.
+    def microseconds(self, calls: dict[str, Function], wait: Function) -> dict[str, float]:
+        if self.is_hot:  # In turns, each would run at the clock that the one before left it.
+            alone = partial(timing.microseconds, wait=wait, rounds=9, round_seconds=0.1)
+            return {name: alone({name: call})[name] for name, call in calls.items()}
+        rounds = 41 if self.bytes_moved < 2**24 else 7  # Small jobs mostly time a noisy host.
+        return timing.microseconds(calls, wait, rounds)
 
     @property
     def bytes_moved(self) -> int:

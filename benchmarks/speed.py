@@ -74,7 +74,7 @@ def run_jax(table: str, pattern: str) -> tuple[Results, float]:
         checks = {
             k: [float(_norm(x)) for x in jax.tree.leaves(call())[:2]] for k, call in calls.items()
         }
-        times = timing.microseconds(calls, jax.block_until_ready, **job.schedule)
+        times = job.microseconds(calls, jax.block_until_ready)
         sizes = {name: step.memory_analysis().temp_size_in_bytes for name, step in steps.items()}
         results[job.name] = {name: Result(times[name], sizes[name], checks[name]) for name in steps}
         print(job.name, {name: round(value) for name, value in times.items()}, flush=True)

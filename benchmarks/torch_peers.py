@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks import inputs, timing
+from benchmarks import inputs
 from benchmarks.job import Job, Result
 
 
@@ -158,7 +158,7 @@ def measure(job: Job) -> dict[str, Result]:
     for name, mean in _contenders(job.torch, tensors):
         call = partial(step, mean)
         checks = [float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in call()[:2]]
-        time = timing.microseconds({name: call}, wait, **job.schedule)[name]
+        time = job.microseconds({name: call}, wait)[name]
         if name not in results or time < results[name].microseconds:
             results[name] = Result(time, _temporary_bytes(call) if on_gpu else None, checks)
     if on_gpu:
