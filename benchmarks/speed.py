@@ -82,7 +82,7 @@ def run_jax(table: str, pattern: str) -> tuple[Results, float]:
 
 
 def run_torch(table: str, pattern: str) -> Results:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX only draws the inputs here.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # JAX only draws the inputs here.
     from benchmarks.torch_peers import measure
 
     results = {}
