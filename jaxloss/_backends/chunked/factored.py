@@ -52,6 +52,7 @@ def evaluate(
         most = int(budget / (per_logit * examples))
         if most < job.shape(operands)[1] or "logits.kernel" not in wanted:
             # Beside its logits, a class has a copy of its column and that column's gradient.
+            # For all classes at once, those take the place of the gradient's float32 sum.
             most = int(budget / (per_logit * examples + 8 * depth))
         return walk.over_classes(
             partial(_some_classes, matmuls, budget, per_logit), most, target, job, operands, wanted

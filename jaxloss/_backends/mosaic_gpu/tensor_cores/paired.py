@@ -19,7 +19,7 @@ from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import (
     swizzled,
     tanh,
 )
-from jaxloss._core.formula import Row, Tile, unmasked
+from jaxloss._core.formula import Group, Row, Tile, unmasked
 from jaxloss._core.job import LOSS, Job, Operands, layer_parts, linear_sides
 from jaxloss._core.linear_logits import finish
 from jaxloss._core.numerics import lowest, using_reciprocal
@@ -119,7 +119,8 @@ def _of_a_group(
 ) -> tuple[Operands, Operands]:
     """What `sweep` gives for each example, and for each logit. `tile` holds the products."""
     tile = tile | {side: finish(tile[side], **layer_parts(tile, side), tanh=tanh) for side in sides}
-    row = _Group({name: value for name, value in tile.items() if job.in_tile(name)})
+    row = _InRegisters({name: value for name, value in tile.items() if job.in_tile(name)})
+    saved: Group
     loss, saved = job.row_forward(row, {k: v for k, v in tile.items() if k not in row.names})
     merged = saved.merged(tile)
     of_group = {LOSS: loss.max(1)} | {f"{side} peak": row.peaks[side] for side in sides}
@@ -132,7 +133,7 @@ def _of_a_group(
     return of_group, {name: unmasked(tile, value * of_cap) for name, value in of_class.items()}
 
 
-class _Group(Row):
+class _InRegisters(Row):
     """A `Row` in registers. Its maxima and sums fill a tile, but are computed once a row."""
 
     def __init__(self, tile: Tile):
