@@ -12,7 +12,7 @@ from jaxloss._backends import xla
 from jaxloss._backends.chunked import factored, walk
 from jaxloss._backends.chunked.plain_matmuls import PlainMatmuls, contract
 from jaxloss._core.backend import Target
-from jaxloss._core.job import Job, Operands, Wanted, linear_sides
+from jaxloss._core.job import Job, Operands, Wanted, layer_parts, linear_sides
 from jaxloss._core.linear_logits import finish
 
 IMPLEMENTATION = "xla"
@@ -59,17 +59,25 @@ def _is_worth_factoring(job: Job, operands: Operands, wanted: Wanted, target: Ta
 
 
 def in_blocks(
-    dense: walk.Evaluate, job: Job, operands: Operands, wanted: Wanted, target: Target
+    dense: walk.Evaluate,
+    job: Job,
+    operands: Operands,
+    wanted: Wanted,
+    target: Target,
+    is_fusable: bool = True,
 ) -> Operands:
     """`dense` gives the loss and the gradients of one block of logits."""
     kernels = [operands[f"{side}.kernel"] for side in linear_sides(operands)]
-    # The bytes of a logit and of its gradient. An entry of a kernel matrix takes about as many.
-    moving = {name.partition(".")[0] for name in wanted}
-    sizes = (
-        job.dtype.itemsize + (side in moving) * _matmul_dtype(job, operands, side).itemsize
-        for side in linear_sides(operands)
-    )
-    logits = _budget(job.by_row, target) // sum(sizes)
+
+    def logit_bytes(side: str) -> int:
+        """With its gradient. An entry of a kernel matrix takes about as many."""
+        if not layer_parts(wanted, side):
+            return job.dtype.itemsize
+        if not is_fusable and layer_parts(operands, side).keys() > {"features", "kernel"}:
+            return 3 * job.dtype.itemsize  # The product stays, and the gradient is rounded later.
+        return job.dtype.itemsize + _matmul_dtype(job, operands, side).itemsize
+
+    logits = _budget(job.by_row, target) // sum(map(logit_bytes, linear_sides(operands)))
     depth = max(walk.known(kernel.shape[-2]) for kernel in kernels)
 
     def some_classes(job: Job, operands: Operands, wanted: Wanted) -> Operands:

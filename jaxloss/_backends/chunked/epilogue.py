@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxloss._core.formula import Row, Tile, logits_of
-from jaxloss._core.job import LOSS, Job, Operands, layer_parts, weighed
+from jaxloss._core.job import LOSS, Job, Operands, Wanted, layer_parts, weighed
 from jaxloss._core.linear_logits import finish
 
 
@@ -77,7 +77,11 @@ class Matmuls(Protocol):
     skips_examples: bool
 
     def unit(self, depth: int) -> int:
-        """What examples and classes are padded to."""
+        """What examples are padded to."""
+
+    def class_unit(self, depth: int, classes: int, wanted: Wanted) -> int:
+        """What classes are padded to. The bias's gradient is that of a kernel of depth 1."""
+        return self.unit(1 if "logits.bias" in wanted else depth)
 
     def stored_bytes(self, has_gradient: bool) -> float:
         """What a block allocates for each logit."""

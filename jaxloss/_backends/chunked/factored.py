@@ -67,7 +67,7 @@ def _some_classes(
     """Pads the layer to whole tiles, and adds what the blocks leave out of the gradients."""
     features, classes = operands["logits.features"], job.shape(operands)[-1]
     depth = round_up(features.shape[1], matmuls.depth_unit)
-    width = round_up(classes, matmuls.unit(1 if "logits.bias" in wanted else depth))
+    width = round_up(classes, matmuls.class_unit(depth, classes, wanted))
     whole = walk.whole_tiles(job, operands, matmuls.depth_unit, width)
 
     asked = {name: dtype for name, dtype in wanted.items() if name != "logits.scale"}

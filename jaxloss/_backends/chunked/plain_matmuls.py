@@ -10,11 +10,11 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jaxloss._backends.chunked.epilogue import Epilogue, StoringMatmuls
 from jaxloss._core.backend import Target
-from jaxloss._core.job import Job, Operands
+from jaxloss._core.job import Job, Operands, Wanted
 from jaxloss._core.mesh import varying, varying_axes
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
-_ROUND = 128
+_ROUND, _ROUNDEST = 128, 4096
 
 
 def contract(job: Job, subscripts: str, a: Array, b: Array, dtype: np.dtype, result: Any) -> Array:
@@ -51,12 +51,21 @@ class PlainMatmuls(StoringMatmuls):
     def unit(self, depth: int) -> int:
         return _ROUND if self.is_accelerated else 1
 
+    def class_unit(self, depth: int, classes: int, wanted: Wanted) -> int:
+        """XLA splits a long contraction with a small result into a power of two of parts.
+
+        If those are uneven it pads a copy of the block: 1.6× the memory at 8192×128×500000.
+        """
+        parts = 1 << (classes // (4 * depth)).bit_length()
+        return min(max(parts, _ROUND), _ROUNDEST) if self.is_accelerated else 1
+
     def stored_bytes(self, has_gradient: bool) -> float:
         return self.dtype.itemsize
 
     def matrix(self, kernel: Array, depth: int, width: int) -> Array:
         matrix = padded(kernel, depth, width).astype(self.dtype)
-        return matrix.T if self.is_accelerated else matrix
+        # Without the barrier, XLA may keep the padded copy in both orientations.
+        return lax.optimization_barrier(matrix.T) if self.is_accelerated else matrix
 
     def columns(self, matrix: Array, classes: Array) -> Array:
         if self.is_accelerated:

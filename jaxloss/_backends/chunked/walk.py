@@ -127,7 +127,11 @@ def over_classes(
     results = {name: target.blank(v) if name in places else v for name, v in zeros.items()}
     count, left_over = divmod(classes, size)
     results = lax.fori_loop(0, count, lambda i, results: step(i * size, size, results), results)
-    return step(count * size, left_over, results) if left_over else results
+    if not left_over:
+        return results
+    # Otherwise XLA may run two blocks side by side, with the memory of both.
+    results, start = lax.optimization_barrier((results, count * size))
+    return step(start, left_over, results)
 
 
 def over_examples(
@@ -180,7 +184,10 @@ def over_examples(
     if not (tapers or is_single):
         # Otherwise XLA may run two blocks side by side, with the memory of both.
         results, order = lax.optimization_barrier((results, order))
-        results = lax.fori_loop(1, ceil_div(examples, size), partial(step, 0, size), results)
+        # Out of a loop, its own matmul does not add in place, so it must not see a single turn.
+        count = ceil_div(examples, size)
+        count = lax.optimization_barrier(jnp.int32(count)) if stops and is_static else count
+        results = lax.fori_loop(1, count, partial(step, 0, size), results)
 
     def unsorted(array: Array) -> Array:
         if not has_mask:
