@@ -11,7 +11,6 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxloss._backends.chunked.epilogue import Epilogue, StoringMatmuls
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Operands, Wanted
-from jaxloss._core.mesh import varying, varying_axes
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
 _ROUND, _ROUNDEST = 128, 4096
@@ -120,13 +119,7 @@ class PlainMatmuls(StoringMatmuls):
 
         if isinstance(outputs["peak"], Array):
             return lax.cond(inputs["live"][0] > 0, every_piece, dict, outputs)
-        devices = varying_axes(*inputs.values())
-        return every_piece(
-            {
-                k: varying(self.target.blank(jnp.zeros(v.shape, v.dtype)), devices)
-                for k, v in outputs.items()
-            }
-        )
+        return every_piece(self.to_overwrite(outputs, inputs))
 
     def times_matrix(self, stored: Array, inputs: Operands) -> Array:
         return contract(

@@ -53,13 +53,10 @@ class Wide(StoringMatmuls):
         )
 
     def sweep(self, epilogue: Epilogue, inputs: Operands, outputs: dict[str, Any]) -> Operands:
-        types = tuple((k, v) for k, v in outputs.items() if not isinstance(v, Array))
-        return self._sweep(epilogue, types, inputs, {} if types else outputs)
+        return self._sweep(epilogue, inputs, self.to_overwrite(outputs, inputs))
 
-    @partial(jax.jit, static_argnums=(0, 1, 2))  # The first block and the later ones share a trace.
-    def _sweep(
-        self, epilogue: Epilogue, types: tuple, inputs: Operands, arrays: Operands
-    ) -> Operands:
+    @partial(jax.jit, static_argnums=(0, 1))  # All sweeps of all blocks share one compilation.
+    def _sweep(self, epilogue: Epilogue, inputs: Operands, arrays: Operands) -> Operands:
         product = Matmul((("features", "matrix"),), False, not self.is_turned, True, self.clusters)
         names, starts = epilogue.sum_names(), range(0, COLUMNS, TILE)
         # One warpgroup's slow branch would hold up the whole cluster, so one label is compared.
@@ -97,7 +94,7 @@ class Wide(StoringMatmuls):
             product.run(index, refs, scratch, sizes, begin)
 
         inputs = in_registers.with_table(epilogue, inputs, lists_labels)
-        return launch(logits, inputs, dict(types) | arrays, **product.launch_options(jnp.bfloat16))
+        return launch(logits, inputs, arrays, **product.launch_options(jnp.bfloat16))
 
     def times_matrix(self, stored: Array, inputs: Operands) -> Array:
         return self._times_matrix({"stored": stored} | {k: inputs[k] for k in ("matrix", "live")})
