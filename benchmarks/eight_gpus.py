@@ -13,28 +13,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from benchmarks import inputs, layer_jobs, report
+from benchmarks import h100, inputs, layer_jobs, report
 
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100"
-dnn_version_info { major: 9 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  l2_cache_size: 52428800
-  device_memory_size: 85000000000  memory_bandwidth: 3350000000000
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-}
-"""
 BF16, SHAPE, ROWS = jnp.bfloat16, (65536, 8192), P("x")
 _sigmoid = partial(jaxloss.sigmoid_binary_cross_entropy, reduction="mean")
 _softmax = partial(jaxloss.softmax_cross_entropy_with_integer_labels, reduction="mean")
@@ -110,11 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=report.RESULTS, help="where the table goes")
     arguments = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")  # The plugin then compiles without a driver.
-    jax.devices()
-    devices = topologies.get_topology_desc(
-        platform="cuda", target_config=H100, topology="1x1x8"
-    ).devices
+    devices = h100.devices(8)
 
     rows = []
     for name, (loss, specs, layouts, manual) in STEPS.items():

@@ -76,6 +76,14 @@ def head(
     )
 
 
+def tied_head(
+    tokens: int, depth: int, classes: int, dtype: Any = jnp.bfloat16
+) -> tuple[Input, ...]:
+    """With an embedding in place of the kernel matrix."""
+    features, kernel, labels = head(tokens, depth, classes, dtype)
+    return features, dataclasses.replace(kernel, shape=(classes, depth)), labels
+
+
 def pairs(count: int, depth: int, dtype: Any) -> tuple[Input, ...]:
     """Two sets of embeddings, a scale and a bias."""
     embeddings = Input("normal", (count, depth), dtype, depth**-0.25)

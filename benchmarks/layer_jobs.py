@@ -9,7 +9,7 @@ from jax import Array
 
 import jaxloss
 from benchmarks import jax_peers
-from benchmarks.inputs import Input, head, layer, pairs
+from benchmarks.inputs import Input, head, layer, pairs, tied_head
 from benchmarks.job import Job, mean_of, size
 from jaxloss import LinearLogits
 
@@ -43,6 +43,10 @@ def clip(images: Array, texts: Array, scale: Array, **options: Any) -> Array:
 def language_model(features: Array, kernel: Array, labels: Array, **options: Any) -> Array:
     logits = LinearLogits(features, kernel, softcap=options.pop("softcap", None))
     return _integer(logits, labels, reduction="mean", **options)
+
+
+def tied(features: Array, embedding: Array, labels: Array, **options: Any) -> Array:
+    return language_model(features, embedding.T, labels, **options)
 
 
 def distillation(h: Array, w: Array, g: Array, v: Array, **options: Any) -> Array:
@@ -103,8 +107,8 @@ def _head_variants(shape: tuple[int, int, int]) -> list[Job]:
         variant("four statistics logged", logged),
         variant(
             "tied",
-            lambda h, e, y: language_model(h, e.T, y),
-            (features, Input("normal", (classes, depth), BF16, kernel.parameter), labels),
+            tied,
+            tied_head(*shape),
             matmuls=lambda h, e, _: jax_peers.three_matmuls(h, e.T),
         ),
         _job(
@@ -153,6 +157,12 @@ def cpu_jobs() -> list[Job]:
         ),
         job(
             f"head {size(*shape)} float32", head(*shape, dtype=F32), language_model, jax_peers.head
+        ),
+        job(
+            f"head {size(*shape)} float32, tied",
+            tied_head(*shape, F32),
+            tied,
+            lambda h, e, y: jax_peers.head(h, e.T, y),
         ),
         job(f"head {size(*shape)} bfloat16", head(*shape), language_model, jax_peers.head),
         job(

@@ -184,10 +184,12 @@ def over_examples(
     if not (tapers or is_single):
         # Otherwise XLA may run two blocks side by side, with the memory of both.
         results, order = lax.optimization_barrier((results, order))
-        # Out of a loop, its own matmul does not add in place, so it must not see a single turn.
         count = ceil_div(examples, size)
-        count = lax.optimization_barrier(jnp.int32(count)) if stops and is_static else count
+        if stops and is_static:  # XLA would unroll a single turn, and then keep two sums.
+            count = lax.optimization_barrier(jnp.int32(count))
         results = lax.fori_loop(1, count, partial(step, 0, size), results)
+        # The last block must be done with its matrix, whose place the cast sums then take.
+        results = lax.optimization_barrier(results)
 
     def unsorted(array: Array) -> Array:
         if not has_mask:

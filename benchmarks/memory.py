@@ -1,0 +1,64 @@
+"""Checks that last layers keep their memory bound on an H100: `python -m benchmarks.memory`.
+
+The compiler gives the figures, so no GPU is needed.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxloss
+from benchmarks import h100, inputs, layer_jobs
+from benchmarks.job import size
+
+MIB = 2**20
+BLOCK_BYTES, COPIES_OF_FEATURES = 1280 * MIB, 4
+
+
+def policy(features: Array, kernel: Array, labels: Array, **options: Any) -> Array:
+    """As in DPO and GRPO, each token has its own cotangent. No token is masked."""
+    logits = jaxloss.LinearLogits(features, kernel)
+    surprise = jaxloss.softmax_cross_entropy_with_integer_labels(logits, labels, **options)
+    return jnp.exp(-surprise).mean()
+
+
+# name: (the loss, its inputs for a shape)
+STEPS: dict[str, tuple[Callable, Callable]] = {
+    "head": (layer_jobs.language_model, inputs.head),
+    "tied": (layer_jobs.tied, inputs.tied_head),
+    "per token": (policy, inputs.head),
+    "capped and smoothed": (
+        partial(layer_jobs.language_model, softcap=30.0, label_smoothing=0.1),
+        inputs.head,
+    ),
+    "sigmoid": (layer_jobs.linear, partial(inputs.layer, dtype=jnp.bfloat16)),
+}
+
+
+def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    types = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in specs]
+    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*types)
+    return traced.lower(lowering_platforms=("cuda",)).compile().memory_analysis().temp_size_in_bytes
+
+
+def main() -> None:
+    (device,), too_large = h100.devices(1), []
+    for shape, name, path in itertools.product(layer_jobs.HEADS, STEPS, (None, "xla")):
+        (examples, depth, classes), (loss, specs) = shape, STEPS[name]
+        used = temporary_bytes(partial(loss, implementation=path), specs(*shape), device)
+        bound = BLOCK_BYTES + 4 * depth * (classes + COPIES_OF_FEATURES * examples)
+        line = f"{name} {size(*shape)}, {path or 'default'}: {used // MIB} of {bound // MIB} MiB"
+        print(line, flush=True)
+        too_large += [line] * (used > bound)
+    if too_large:
+        raise SystemExit("\n".join(["Over the bound:", *too_large]))
+
+
+if __name__ == "__main__":
+    main()
