@@ -131,6 +131,7 @@ def test_lowers_for_cuda(case, pretend_gpu):
     [
         Case("integer", (600, 8, 20), ("where", "bias", "weights")),
         Case("integer", (600, 400, 20), ("scale",), "none"),
+        Case("integer", (20, 2, 1100), ("bias",)),
         Case("integer_smooth_z", (300, 9, 70), ("scalar_bias", "class_weights", "where", "scale")),
         Case("softmax_focal", (300, 9, 70), ("softcap", "weights")),
         Case("softmax", (300, 9, 70), ("where",)),
