@@ -18,7 +18,6 @@ from jaxloss._core.backend import Target
 from jaxloss._core.formula import Row, Tile, logits_of
 from jaxloss._core.job import LOSS, Job, Operands, Wanted, layer_parts, weighed
 from jaxloss._core.linear_logits import finish
-from jaxloss._core.mesh import varying, varying_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,11 +115,12 @@ class StoringMatmuls(Matmuls):
 
     target: Target
 
-    def to_overwrite(self, outputs: dict[str, Any], inputs: Operands) -> Operands:
+    def to_overwrite(self, outputs: dict[str, Any]) -> Operands:
         """A sweep's `outputs`, with a blank array for each type."""
-        types = {k: v for k, v in outputs.items() if not isinstance(v, Array)}
-        blanks = {k: self.target.blank(jnp.zeros(v.shape, v.dtype)) for k, v in types.items()}
-        return outputs | {k: varying(v, varying_axes(*inputs.values())) for k, v in blanks.items()}
+        return {
+            k: v if isinstance(v, Array) else self.target.blank(jnp.zeros(v.shape, v.dtype))
+            for k, v in outputs.items()
+        }
 
     def times_matrix(self, stored: Array, inputs: Operands) -> Array:
         raise NotImplementedError

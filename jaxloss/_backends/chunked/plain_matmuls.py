@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxloss._backends.chunked.epilogue import Epilogue, StoringMatmuls
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Operands, Wanted
+from jaxloss._core.mesh import varying, varying_axes
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
 _ROUND, _ROUNDEST = 128, 4096
@@ -55,7 +56,7 @@ class PlainMatmuls(StoringMatmuls):
 
         If those are uneven it pads a copy of the block: 1.6× the memory at 8192×128×500000.
         """
-        parts = 1 << (classes // (4 * depth)).bit_length()
+        parts = 1 << (classes // (4 * max(depth, 1))).bit_length()
         return min(max(parts, _ROUND), _ROUNDEST) if self.is_accelerated else 1
 
     def stored_bytes(self, has_gradient: bool) -> float:
@@ -119,7 +120,8 @@ class PlainMatmuls(StoringMatmuls):
 
         if isinstance(outputs["peak"], Array):
             return lax.cond(inputs["live"][0] > 0, every_piece, dict, outputs)
-        return every_piece(self.to_overwrite(outputs, inputs))
+        devices = varying_axes(*inputs.values())
+        return every_piece({k: varying(v, devices) for k, v in self.to_overwrite(outputs).items()})
 
     def times_matrix(self, stored: Array, inputs: Operands) -> Array:
         return contract(

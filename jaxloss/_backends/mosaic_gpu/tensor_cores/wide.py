@@ -53,7 +53,7 @@ class Wide(StoringMatmuls):
         )
 
     def sweep(self, epilogue: Epilogue, inputs: Operands, outputs: dict[str, Any]) -> Operands:
-        return self._sweep(epilogue, inputs, self.to_overwrite(outputs, inputs))
+        return self._sweep(epilogue, inputs, self.to_overwrite(outputs))
 
     @partial(jax.jit, static_argnums=(0, 1))  # All sweeps of all blocks share one compilation.
     def _sweep(self, epilogue: Epilogue, inputs: Operands, arrays: Operands) -> Operands:
