@@ -64,16 +64,16 @@ def in_blocks(
     operands: Operands,
     wanted: Wanted,
     target: Target,
-    is_fusable: bool = True,
+    is_kernel: bool = False,
 ) -> Operands:
-    """`dense` gives the loss and the gradients of one block of logits."""
+    """`dense` gives one block's loss and gradients. If it `is_kernel`, nothing fuses with it."""
     kernels = [operands[f"{side}.kernel"] for side in linear_sides(operands)]
 
     def logit_bytes(side: str) -> int:
         """With its gradient. An entry of a kernel matrix takes about as many."""
         if not layer_parts(wanted, side):
             return job.dtype.itemsize
-        if not is_fusable and layer_parts(operands, side).keys() > {"features", "kernel"}:
+        if is_kernel and layer_parts(operands, side).keys() > {"features", "kernel"}:
             return 3 * job.dtype.itemsize  # The product stays, and the gradient is rounded later.
         return job.dtype.itemsize + _matmul_dtype(job, operands, side).itemsize
 

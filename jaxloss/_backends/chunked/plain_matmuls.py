@@ -54,7 +54,7 @@ class PlainMatmuls(StoringMatmuls):
     def class_unit(self, depth: int, classes: int, wanted: Wanted) -> int:
         """XLA splits a long contraction with a small result into a power of two of parts.
 
-        If those are uneven it pads a copy of the block: 1.6× the memory at 8192×128×500000.
+        If those are uneven it pads a copy of the block: 1.8× the memory at 8192×128×500000.
         """
         parts = 1 << (classes // (4 * max(depth, 1))).bit_length()
         return min(max(parts, _ROUND), _ROUNDEST) if self.is_accelerated else 1

@@ -100,7 +100,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     gpu = hardware.gpu_of(target) or hardware.ANY_HOPPER
     if linear_sides(operands) and tensor_cores.unsupported(job, operands, gpu):
         dense = partial(_dense_block, target)
-        return chunked.in_blocks(dense, job, operands, wanted, target, is_fusable=False)
+        return chunked.in_blocks(dense, job, operands, wanted, target, is_kernel=True)
     if linear_sides(operands):
         return tensor_cores.evaluate(job, operands, wanted, gpu, target)
     if not (wanted := _written(job, operands, wanted)):
