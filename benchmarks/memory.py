@@ -20,18 +20,21 @@ MIB = 2**20
 BLOCK_BYTES, COPIES_OF_FEATURES = 1280 * MIB, 4
 
 
-def policy(features: Array, kernel: Array, labels: Array, **options: Any) -> Array:
-    """As in DPO and GRPO, each token has its own cotangent. No token is masked."""
+def of_terms(
+    function: Callable, features: Array, kernel: Array, labels: Array, **options: Any
+) -> Array:
+    """Each token has its own cotangent. No token is masked."""
     logits = jaxloss.LinearLogits(features, kernel)
-    surprise = jaxloss.softmax_cross_entropy_with_integer_labels(logits, labels, **options)
-    return jnp.exp(-surprise).mean()
+    return function(jaxloss.softmax_cross_entropy_with_integer_labels(logits, labels, **options))
 
 
 # name: (the loss, its inputs for a shape)
 STEPS: dict[str, tuple[Callable, Callable]] = {
     "head": (layer_jobs.language_model, inputs.head),
     "tied": (layer_jobs.tied, inputs.tied_head),
-    "per token": (policy, inputs.head),
+    # In the first, the gradients need not wait for the value. In DPO and GRPO they must.
+    "mean of the terms": (partial(of_terms, jnp.mean), inputs.head),
+    "policy": (partial(of_terms, lambda terms: jnp.exp(-terms).mean()), inputs.head),
     "capped and smoothed": (
         partial(layer_jobs.language_model, softcap=30.0, label_smoothing=0.1),
         inputs.head,

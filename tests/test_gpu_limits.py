@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from catalogue import BY_NAME, assert_close, over, wide
 
+import jaxloss
+
 pytestmark = pytest.mark.gpu
 
 
@@ -87,3 +89,26 @@ def test_kernels_run_under_explicit_axes(loss):
     expected, slopes = loss.expected(x, y, "mean")
     assert_close(value, expected)
     assert_close(gradient, slopes(np.ones(())))
+
+
+def test_an_exported_head_of_two_blocks_keeps_its_results_and_its_memory():
+    def loss(features, kernel, labels):
+        return jaxloss.softmax_cross_entropy_with_integer_labels(
+            jaxloss.LinearLogits(features, kernel),
+            labels,
+            reduction="mean",
+            implementation="mosaic_gpu",
+        )
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    arrays = (
+        jax.random.normal(keys[0], (16384, 512), jnp.bfloat16),
+        jax.random.normal(keys[1], (512, 65536), jnp.bfloat16) / 16,
+        jax.random.randint(keys[2], (16384,), 0, 65536),
+    )
+    function = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    exported = jax.jit(jax.export.export(function)(*arrays).call).lower(*arrays).compile()
+    assert exported.memory_analysis().temp_size_in_bytes < 1.5 * 2**30
+    pairs = map(jax.tree.leaves, (exported(*arrays), function(*arrays)))
+    for found, expected in zip(*pairs, strict=True):
+        assert np.linalg.norm(wide(found) - wide(expected)) < 1e-3 * np.linalg.norm(wide(expected))

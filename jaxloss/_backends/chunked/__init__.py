@@ -21,7 +21,7 @@ IMPLEMENTATION = "xla"
 # rows needs more: enough examples to pay for each pass over the kernel matrix.
 _BLOCK_BYTES, _CPU_BLOCK_BYTES = 256 * 2**20, 8 * 2**20
 _ROWS_BYTES, _CPU_ROWS_BYTES = 1200 * 2**20, 256 * 2**20
-_PIECE = 2**23  # How many float32 products an accelerator builds beside a block's stored values.
+_PIECE = 2**24  # How many float32 products an accelerator builds beside a block's stored values.
 _MIN_FACTORED = 2**22  # With fewer logits, its many small steps cost more than they save.
 _UNIT = 128  # A round number of examples spares the matmuls from padding.
 

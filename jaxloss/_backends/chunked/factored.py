@@ -14,7 +14,7 @@ from jaxloss._backends.chunked.epilogue import Matmuls
 from jaxloss._backends.chunked.factored_block import SMOOTHING
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import class_weights_of, one_label_rule
-from jaxloss._core.job import INDICES, Job, Operands, Wanted, axes_of, linear_sides
+from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, axes_of, linear_sides
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import round_up
 
@@ -99,15 +99,18 @@ def _block_size(
 ) -> int:
     """The most examples for a block, if `each` takes that many bytes."""
     features, kernel = operands["logits.features"], operands["logits.kernel"]
-    gradient = asked.get("logits.kernel")
+    gradient, is_shared = asked.get("logits.kernel"), False
     if gradient is not None and matmuls.skips_examples:
         # A single block needs no float32 sum of the kernel's gradient, and can use that room.
         room = budget + (4 - gradient.itemsize) * kernel.size
         examples = round_up(len(features), matmuls.unit(features.shape[1]))
         if examples <= min(room / each, _MAX_EXAMPLES):
             return examples
+        # XLA unrolls two blocks, and may then keep the matrix for a separate pass for the value:
+        # 1.4× the memory at 8192×1024×151936.
+        is_shared = LOSS not in asked and examples <= 2 * budget / each
     # Otherwise the matrix can lie where the kernel's gradient will.
-    if gradient is None or matrix.size > kernel.size:
+    if gradient is None or matrix.size > kernel.size or is_shared:
         budget -= min(matrix.nbytes, budget * 3 // 4)
     return min(int(budget / each), _MAX_EXAMPLES)
 

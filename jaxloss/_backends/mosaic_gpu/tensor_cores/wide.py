@@ -53,10 +53,13 @@ class Wide(StoringMatmuls):
         )
 
     def sweep(self, epilogue: Epilogue, inputs: Operands, outputs: dict[str, Any]) -> Operands:
-        return self._sweep(epilogue, inputs, self.to_overwrite(outputs))
+        if not self.target.hardware:  # An export's blanks are zeros, at 1.6× the memory.
+            return self._sweep(epilogue, inputs, outputs)
+        # Given arrays in place of types, all sweeps of all blocks share one compilation.
+        shared = jax.jit(Wide._sweep, static_argnums=(0, 1))
+        return shared(self, epilogue, inputs, self.to_overwrite(outputs))
 
-    @partial(jax.jit, static_argnums=(0, 1))  # All sweeps of all blocks share one compilation.
-    def _sweep(self, epilogue: Epilogue, inputs: Operands, arrays: Operands) -> Operands:
+    def _sweep(self, epilogue: Epilogue, inputs: Operands, outputs: dict[str, Any]) -> Operands:
         product = Matmul((("features", "matrix"),), False, not self.is_turned, True, self.clusters)
         names, starts = epilogue.sum_names(), range(0, COLUMNS, TILE)
         # One warpgroup's slow branch would hold up the whole cluster, so one label is compared.
@@ -94,7 +97,7 @@ class Wide(StoringMatmuls):
             product.run(index, refs, scratch, sizes, begin)
 
         inputs = in_registers.with_table(epilogue, inputs, lists_labels)
-        return launch(logits, inputs, arrays, **product.launch_options(jnp.bfloat16))
+        return launch(logits, inputs, outputs, **product.launch_options(jnp.bfloat16))
 
     def times_matrix(self, stored: Array, inputs: Operands) -> Array:
         return self._times_matrix({"stored": stored} | {k: inputs[k] for k in ("matrix", "live")})
