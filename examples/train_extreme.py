@@ -18,7 +18,7 @@ from tqdm import trange
 import jaxloss
 
 VOCABULARY, WORDS, POSITIVES = 4096, 8, 5
-Loss = Callable[[Array, Array, Array, Array], Array]
+type Loss = Callable[[Array, Array, Array, Array], Array]
 
 
 class Tagger(nn.Module):

@@ -1,12 +1,17 @@
-"""Flax training steps that accumulate gradients with `optax.MultiSteps`."""
+"""Flax's variables, and training steps that accumulate gradients with `optax.MultiSteps`.
+
+Every test that needs `flax.nnx` is here, because CI also runs a JAX that is too new for it.
+"""
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import reference
 from catalogue import assert_close, wide
+from flax import nnx
 
 import jaxloss
 
@@ -24,8 +29,8 @@ def standard_promotion():
 
 
 def micro_batch_loss(logits, index):
-    options = {"where": jax.numpy.asarray(KEEP)[index], "normalizer": KEEP.sum()}
-    labels = jax.numpy.asarray(LABELS)[index]
+    options = {"where": jnp.asarray(KEEP)[index], "normalizer": KEEP.sum()}
+    labels = jnp.asarray(LABELS)[index]
     return jaxloss.sigmoid_binary_cross_entropy(logits, labels, reduction="sum", **options)
 
 
@@ -53,10 +58,6 @@ def test_linen():
 
 
 def test_nnx():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"flax.nnx does not import on this JAX: {error}")
     model = nnx.Linear(3, 5, use_bias=False, rngs=nnx.Rngs(0))
     expected = after_one_step_on_the_whole_batch(model.kernel[...])
     optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
@@ -68,3 +69,27 @@ def test_nnx():
     for index, inputs in enumerate(INPUTS):
         step(model, optimizer, inputs, index)
     assert_close(model.kernel[...], expected)
+
+
+def test_flax_variables_count_as_their_arrays():
+    logits, labels = np.float32([[2, 0, -1], [0, 1, 3], [1, 1, 0]]), np.array([0, 2, 1])
+    integer = jaxloss.softmax_cross_entropy_with_integer_labels
+
+    class Head(nnx.Module):
+        def __init__(self):
+            self.kernel, self.scale = nnx.Param(jnp.eye(3)), nnx.Param(jnp.ones(()))
+            self.logits, self.weights = nnx.Param(jnp.array(logits)), nnx.Variable(jnp.ones(3))
+
+    @jax.numpy_dtype_promotion("strict")
+    def total(head):
+        layer = jaxloss.LinearLogits(head.logits, head.kernel, scale=head.scale)
+        options = {"class_weights": head.weights, "normalizer": head.scale, "reduction": "sum"}
+        pairs = jaxloss.siglip_loss(head.logits, head.kernel, scale=head.scale, bias=0)
+        dense = integer(head.logits, labels, **options)
+        return dense + integer(layer, labels, reduction="sum") + 0 * pairs
+
+    value, gradients = nnx.jit(nnx.value_and_grad(total))(Head())
+    terms, slopes = reference.softmax_integer(wide(logits), labels)
+    assert_close(value, 2 * terms.sum())
+    assert_close(gradients["logits"][...], 2 * slopes)
+    assert_close(gradients["kernel"][...], logits.T @ slopes)

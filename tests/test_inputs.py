@@ -88,27 +88,3 @@ def test_weighted_mean_divides_by_weights_and_class_weights(form, implementation
 
 def test_weights_that_cancel_give_zero():
     assert sigmoid([1.0, 2.0], 1, weights=[1, -1], reduction="weighted_mean") == 0
-
-
-def test_flax_variables_count_as_their_arrays():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"flax.nnx does not import on this JAX: {error}")
-
-    class Head(nnx.Module):
-        def __init__(self):
-            self.kernel, self.scale = nnx.Param(jnp.eye(3)), nnx.Param(jnp.ones(()))
-            self.logits, self.weights = nnx.Param(jnp.array(Z)), nnx.Variable(jnp.ones(3))
-
-    def total(head):
-        layer = jaxloss.LinearLogits(head.logits, head.kernel, scale=head.scale)
-        options = {"class_weights": head.weights, "normalizer": head.scale, "reduction": "sum"}
-        pairs = jaxloss.siglip_loss(head.logits, head.kernel, scale=head.scale, bias=0)
-        return integer(head.logits, Y, **options) + integer(layer, Y, reduction="sum") + 0 * pairs
-
-    value, gradients = nnx.jit(nnx.value_and_grad(total))(Head())
-    terms, slopes = reference.softmax_integer(wide(Z), Y)
-    assert_close(value, 2 * terms.sum())
-    assert_close(gradients["logits"][...], 2 * slopes)
-    assert_close(gradients["kernel"][...], Z.T @ slopes)

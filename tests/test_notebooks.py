@@ -17,6 +17,13 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 WHEEL = "jaxloss-0.2.0-py3-none-any.whl"
 URL = "https://example.invalid/jaxloss.git"
 COLAB = ("jax", "flax", "optax", "numpy", "matplotlib", "scikit-learn")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+OLDEST, FOR_FLAX = (
+    text.removeprefix("jax")
+    for text in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["examples"]
+    if text.startswith("jax")
+)
+JAX_RANGE = f"{OLDEST},{FOR_FLAX}"
 
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -33,7 +40,9 @@ def first_cell(notebook=NOTEBOOKS[0]):
 @pytest.mark.slow
 @each_notebook
 def test_notebook_runs_and_plots(notebook, monkeypatch):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    import nbclient  # Not above: `pytest -m gpu` collects this file without Jupyter.
+    import nbformat
+
     # A first cell that wrongly installs must fail, and not upgrade this environment.
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     cells = nbclient.execute(nbformat.read(notebook, as_version=4)).cells
@@ -51,9 +60,7 @@ def test_first_cells_are_identical():
 
 
 def test_first_cell_asks_for_the_oldest_supported_jax():
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    (oldest,) = (text.removeprefix("jax>=") for text in requirements if text.startswith("jax>="))
-    assert f">= ({oldest.replace('.', ', ')})" in first_cell()
+    assert f">= ({OLDEST.removeprefix('>=').replace('.', ', ')})" in first_cell()
 
 
 @pytest.fixture
@@ -69,12 +76,12 @@ def folder(tmp_path, monkeypatch):
 def install(folder, monkeypatch):
     """Runs the first cell, and returns the packages of its only pip call, or None."""
 
-    def install(*, url="", installed=COLAB, imports=False, pip_error=b""):
+    def install(*, url="", installed=COLAB, broken=("jaxloss",), pip_error=b""):
         calls = []
 
         def run(command, **_):
             if command[1] == "-c":
-                return SimpleNamespace(returncode=int(not imports))
+                return SimpleNamespace(returncode=int(any(name in command[2] for name in broken)))
             assert command[:5] == [sys.executable, "-m", "pip", "install", "-U"]
             calls.append([str(package) for package in command[5:]])
             return SimpleNamespace(returncode=int(bool(pip_error)), stderr=pip_error)
@@ -96,9 +103,13 @@ def make_checkout(path):
     (path / "jaxloss" / "__init__.py").touch()
 
 
-def test_installs_nothing_if_jaxloss_imports(install, capsys):
-    assert install(imports=True, url=URL) is None
+def test_installs_nothing_if_everything_imports(install, capsys):
+    assert install(broken=(), url=URL) is None
     assert jax.devices()[0].device_kind in capsys.readouterr().out
+
+
+def test_repairs_an_nnx_that_does_not_import_without_a_source(install):
+    assert install(broken=("nnx",))[:2] == [f"jax[cpu]{JAX_RANGE}", "flax"]
 
 
 def test_takes_a_wheel_beside_the_notebook(install, folder):
@@ -137,14 +148,15 @@ def test_without_a_source_says_what_to_do_in_one_sentence(install):
 )
 def test_upgrades_the_plugin_flax_and_optax_with_jax(install, plugin, extra):
     packages = install(url=URL, installed=(*COLAB, plugin))
-    assert packages[1:] == [f"jax[{extra}]", "flax", "optax", f"numpy=={np.__version__}"]
+    numpy = f"numpy=={np.__version__}"
+    assert packages[1:] == [f"jax[{extra}]{JAX_RANGE}", "flax", "optax", numpy]
 
 
 def test_adds_what_is_missing_and_leaves_an_unloaded_numpy_free(install, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, "numpy")
         packages = install(url=URL, installed=("numpy",))
-    assert packages[1:] == ["jax[cpu]", "flax", "optax", "matplotlib", "scikit-learn"]
+    assert packages[1:] == [f"jax[cpu]{JAX_RANGE}", "flax", "optax", "matplotlib", "scikit-learn"]
 
 
 def test_shows_why_pip_failed(install):
