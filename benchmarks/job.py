@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import timing
 from benchmarks.inputs import Input
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)

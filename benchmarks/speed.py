@@ -27,7 +27,7 @@ TABLES = {
 }
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]
 COPY_BYTES = 2**31
-Results = dict[str, dict[str, Result]]
+type Results = dict[str, dict[str, Result]]
 
 
 def chosen(table: str, pattern: str) -> list[Job]:

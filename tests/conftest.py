@@ -20,8 +20,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 H100 = hardware.Gpu(hardware.HOPPER, 132, 227 * 1024)
 GPU = hardware.gpu_of(Target("cuda", hardware=tuple(jax.devices())))
-HAS_KERNELS = jax.__version_info__ >= (0, 11)
-HAS_HOPPER = HAS_KERNELS and GPU is not None and GPU.capability == hardware.HOPPER
+HAS_HOPPER = GPU is not None and GPU.capability == hardware.HOPPER
 
 
 def pytest_collection_modifyitems(items):
@@ -49,8 +48,6 @@ def compile_as(monkeypatch):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """Lets a program be lowered for a GPU that is not here: an H100, until this is called."""
-    if not HAS_KERNELS:
-        pytest.skip("the kernels need JAX 0.11")
     if HAS_HOPPER:
         pytest.skip("the real GPU runs this")
 

@@ -185,9 +185,3 @@ def test_a_cpu_and_a_loss_on_probabilities_have_no_kernel(pretend_gpu):
         with pytest.raises(ValueError, match=reason):
             forced = step(BY_NAME[name], implementation="mosaic_gpu")
             lowered(forced, *abstract(BY_NAME[name], LARGE), platform=platform)
-
-
-def test_old_jax_takes_xla(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(ValueError, match=r"need JAX 0\.11"):
-        jaxloss.sigmoid_binary_cross_entropy(np.zeros(11), 1, implementation="mosaic_gpu")

@@ -109,8 +109,6 @@ def test_options_for_each_class_on_split_classes(mode):
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_many_positives_and_vmap_over_a_split_batch(mode):
-    if mode == "explicit" and jax.__version_info__ < (0, 11):
-        pytest.skip("JAX 0.10 gathers for any shard_map under a vmap over an explicit axis")
     mesh, (x, _) = make_mesh(mode), BY_NAME["positives"].draw(SHAPE)
     indices = np.random.default_rng(13).integers(-40, 24, (16, 40)).clip(-1)
     per_example = jax.vmap(jax.grad(partial(BY_NAME["positives"].function, reduction="sum")))

@@ -84,7 +84,7 @@ class Formula:
 
 # Some classes of each operand that has a class axis. "column" holds their indices, and
 # "class_mask", if it is there, whether they count.
-Tile = dict[str, Array]
+type Tile = dict[str, Array]
 
 
 class Row(Protocol):

@@ -28,10 +28,10 @@ from jaxloss._core.mesh import Shards
 from jaxloss._core.numerics import poison, times
 from jaxloss._core.sparse_labels import dense
 
-Shape = tuple[int, ...]
-Operands = dict[str, Array]
+type Shape = tuple[int, ...]
+type Operands = dict[str, Array]
 # The dtype of each result that is asked for: LOSS, a statistic, or an operand's gradient.
-Wanted = dict[str, np.dtype]
+type Wanted = dict[str, np.dtype]
 
 LOSS = "loss"
 INDICES, VALUES = "labels.indices", "labels.values"

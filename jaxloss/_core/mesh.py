@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 # The mesh axes that one axis of an array is split over.
-Shards = tuple[str, ...]
+type Shards = tuple[str, ...]
 
 
 def as_shards(names: Any) -> Shards:
@@ -41,9 +41,10 @@ def first_index(size: int, shards: Shards) -> Array:
     return lax.axis_index(shards) * size if shards else jnp.int32(0)
 
 
-def max_over(arrays: Any, shards: Shards) -> Any:
-    """`lax.pmax`, which in JAX 0.10 refuses an empty `shards`."""
-    return lax.pmax(arrays, shards) if shards else arrays
+def sum_over(array: Array, shards: Shards) -> Array:
+    """`lax.psum`, for an array that may be the same along only some of `shards`."""
+    split = tuple(name for name in shards if name in varying_axes(array))
+    return lax.psum(array, split) * whole_size(1, tuple(n for n in shards if n not in split))
 
 
 def sum_to(array: Array, like: Array) -> Array:

@@ -1,17 +1,19 @@
 """The options that all losses share: their types, and the text that `help` shows."""
 
+import difflib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict
 
 from jax.typing import ArrayLike
 
-Input = ArrayLike | Sequence[Any]
-Reduction = Literal["none", "sum", "mean", "batchmean", "weighted_mean"]
-Implementation = Literal["xla", "mosaic_gpu"] | None
-Statistic = Literal["log_prob", "logsumexp", "entropy", "prediction"]
-Axis = int | Sequence[int] | None
-AxisName = str | tuple[str, ...] | None
+type Input = ArrayLike | Sequence[Any]
+type Reduction = Literal["none", "sum", "mean", "batchmean", "weighted_mean"]
+type Implementation = Literal["xla", "mosaic_gpu"] | None
+type Statistic = Literal["log_prob", "logsumexp", "entropy", "prediction"]
+type Axis = int | Sequence[int] | None
+type AxisName = str | tuple[str, ...] | None
 
 
 class Options(TypedDict, total=False):
@@ -35,14 +37,36 @@ Shared options:
     normalizer: A scalar that divides a "sum". 0 divides by 1.
     axis: For an elementwise loss, the axes that the reduction runs over, by default all.
         For the others, the class axis or axes.
-    axis_name: Inside `shard_map`, the mesh axis that the classes are split over.
+    axis_name: Inside `shard_map`, the mesh axis that the classes are split over. Those of
+        an elementwise loss are its last axis.
     implementation: "xla" or "mosaic_gpu" forces a path. None takes the faster.
 """
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+# What PyTorch and Keras call our options.
+_FOREIGN_NAMES = {"dim": "axis", "mask": "where", "ignore_class": "ignore_index"}
 
 
-def explains_options(loss: _Function) -> _Function:
-    """Appends the shared options to a loss's docstring."""
+def explains_options[**P, R](loss: Callable[P, R]) -> Callable[P, R]:
+    """Appends the shared options to a loss's docstring, and checks its keywords."""
     loss.__doc__ = f"{inspect.getdoc(loss)}\n{_HELP}"
-    return loss
+    return checks_keywords(loss)
+
+
+def checks_keywords[**P, R](loss: Callable[P, R]) -> Callable[P, R]:
+    """Answers an unknown keyword with the one that was probably meant."""
+    known = list(inspect.signature(loss).parameters)
+    if known[-1] == "options":
+        known[-1:] = Options.__annotations__
+
+    @functools.wraps(loss)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
+        for name in keywords:
+            if name not in known:
+                meant = difflib.get_close_matches(_FOREIGN_NAMES.get(name, name), known, 1)
+                hint = f"Did you mean {meant[0]!r}?" if meant else f"It takes {', '.join(known)}."
+                raise TypeError(
+                    f"{loss.__name__}() got an unexpected keyword argument {name!r}. {hint}"
+                )
+        return loss(*arguments, **keywords)
+
+    return checked

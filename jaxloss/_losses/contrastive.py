@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxloss._core import mesh
 from jaxloss._core.formula import Formula, Operand, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import AxisName, Implementation, Input
+from jaxloss._core.options import AxisName, Implementation, Input, checks_keywords
 from jaxloss._core.sparse_labels import Positives
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
 from jaxloss._losses.sigmoid import SIGMOID
@@ -19,6 +19,7 @@ from jaxloss._pipeline import arguments
 from jaxloss._pipeline.loss import compute
 
 
+@checks_keywords
 def siglip_loss(
     image_embeddings: Input,
     text_embeddings: Input,
@@ -60,6 +61,7 @@ def siglip_loss(
     )
 
 
+@checks_keywords
 def clip_loss(
     image_embeddings: Input,
     text_embeddings: Input,

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxloss._core.formula import Formula, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import Options, Reduction
+from jaxloss._core.options import Reduction
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 
 _INT32 = np.iinfo(np.int32)
@@ -40,8 +40,6 @@ _STATIC = frozenset(field.name for field in dataclasses.fields(Request))
 def sort(
     formula: Formula, options: Mapping[str, Any], arguments: dict[str, Any]
 ) -> tuple[Request, dict[str, Any]]:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"This loss got an unexpected keyword argument {min(unknown)!r}.")
     static: dict[str, Any] = {"axis": None if formula.term is Term.ELEMENT else -1}
     settings, arrays = [], {}
     for name, value in {**arguments, **options}.items():
@@ -64,7 +62,7 @@ def sort(
     request = Request(
         formula, tuple(settings), **static, is_fusable=_is_fusable(arrays[formula.predictions])
     )
-    require_choice("reduction", request.reduction, get_args(Reduction))
+    require_choice("reduction", request.reduction, get_args(Reduction.__value__))
     if not isinstance(statistics := dict(settings).get("statistics", ()), tuple):
         raise TypeError(f"statistics must be a tuple of names, such as ({statistics!r},).")
     for name in statistics:

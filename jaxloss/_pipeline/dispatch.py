@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxloss._backends import BACKENDS
 from jaxloss._core.backend import Backend, Target
@@ -142,9 +142,8 @@ def tangent(job: Job, name: str, value: Array, operands: Operands, moves: Operan
     return tangent_of(value, pull, list(operands.values()), list(moves.values()))
 
 
-primitive = define("jaxloss_evaluate", _result_types)
+primitive = define("jaxloss_evaluate", _result_types, _batch)
 mlir.register_lowering(primitive, partial(_lower, "other"))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(primitive, partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[primitive] = _jvp
-batching.primitive_batchers[primitive] = _batch

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxloss._core.job import Operands
 from jaxloss._pipeline.primitives import define, jvp_of_moving
 
 # Given the residuals and the output's cotangent, the cotangent of each input.
-Pullback = Callable[[Sequence[Array], Array], Sequence[Array]]
+type Pullback = Callable[[Sequence[Array], Array], Sequence[Array]]
 
 
 def with_forward_mode(
@@ -103,8 +103,7 @@ def _batch(
     return _jacobian.bind(*operands[:saved], *tangents, **parameters), [0]
 
 
-_jacobian = define("jaxloss_jacobian", lambda *_, output, **__: [output])
+_jacobian = define("jaxloss_jacobian", lambda *_, output, **__: [output], _batch)
 mlir.register_lowering(_jacobian, mlir.lower_fun(_push))
 ad.primitive_transposes[_jacobian] = _transpose
 ad.primitive_jvps[_jacobian] = _jvp
-batching.primitive_batchers[_jacobian] = _batch

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import ad
+from jax.interpreters import ad, batching
 
 from jaxloss._core.job import Job
 
@@ -14,7 +14,7 @@ from jaxloss._core.job import Job
 _Primitive: Any = type(jax.lax.add_p)
 
 
-def define(name: str, result_types: Callable[..., list]) -> Any:
+def define(name: str, result_types: Callable[..., list], batch: Callable[..., tuple]) -> Any:
     """A primitive with several results, which even an eager call compiles."""
     primitive = _Primitive(name)
     primitive.multiple_results = True
@@ -26,6 +26,13 @@ def define(name: str, result_types: Callable[..., list]) -> Any:
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return jax.jit(partial(primitive.bind, **parameters))(*operands)
 
+    def mapped(_: Any, operands: Sequence[Array], axes: Sequence, **parameters: Any) -> tuple:
+        if any(axis is not None for axis in axes):
+            return batch(operands, axes, **parameters)
+        results = primitive.bind(*operands, **parameters)
+        return results, [None] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = mapped
     return primitive
 
 

@@ -15,7 +15,7 @@ from jaxloss._core.job import INDICES, VALUES, Job, Operands
 from jaxloss._pipeline.sharding import Layout
 
 # For each message: whether it applies, and an offending value to put into it.
-Findings = dict[str, tuple[Array, Array]]
+type Findings = dict[str, tuple[Array, Array]]
 
 _MASK = Domain("boolean, or all 0 and 1", 0, 1, whole=True, hint="To scale terms use weights=.")
 _ON_A_MASKED_CLASS = (

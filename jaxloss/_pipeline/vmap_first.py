@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from jax import Array
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxloss._core.job import Job, Operands
 from jaxloss._pipeline.primitives import arithmetic_of, define, jvp_of_moving, with_leading_axis
 
-Loss = Callable[[Operands], tuple[Array, Operands]]
+type Loss = Callable[[Operands], tuple[Array, Operands]]
 
 
 def vmap_first(loss: Loss, job: Job, operands: Operands) -> tuple[Array, Operands]:
@@ -50,7 +50,6 @@ def _lower(context: Any, *values: Any, job: Job, **parameters: Any) -> Any:
         return mlir.lower_fun(partial(_call, job=job, **parameters))(context, *values)
 
 
-primitive = define("jaxloss_vmap_first", _result_types)
+primitive = define("jaxloss_vmap_first", _result_types, _batch)
 mlir.register_lowering(primitive, _lower)
 ad.primitive_jvps[primitive] = _jvp
-batching.primitive_batchers[primitive] = _batch

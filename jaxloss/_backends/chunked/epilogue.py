@@ -155,7 +155,8 @@ class _TileRow(Row):
     """Notes the summands of one tile. What a formula makes of their sums here is never read."""
 
     def __init__(self, job: Job, tile: Tile, size: int):
-        self._tile, self.summands = tile, Operands()
+        self._tile = tile
+        self.summands: Operands = {}
         self.names, self.size = frozenset(filter(job.in_tile, tile)), size
 
     def centred(self, *names: str) -> tuple[list[Array], list[Callable[[Tile], Array]]]:

@@ -163,7 +163,7 @@ def _sweep_rows(
 
 
 def _peak(arrays: Operands, shards: mesh.Shards) -> Array:
-    return mesh.max_over(arrays["peak"].max(0), shards)
+    return lax.pmax(arrays["peak"].max(0), shards)
 
 
 def _totals(epilogue: Epilogue, parts: Operands) -> Operands:

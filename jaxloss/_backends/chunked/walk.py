@@ -16,9 +16,9 @@ from jaxloss._core.backend import Target
 from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, axes_of
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
-Evaluate = Callable[[Job, Operands, Wanted], Operands]
+type Evaluate = Callable[[Job, Operands, Wanted], Operands]
 # The last argument holds the sums over earlier blocks. A block pops any that it adds itself.
-Block = Callable[[Job, Operands, Wanted, Operands], Operands]
+type Block = Callable[[Job, Operands, Wanted, Operands], Operands]
 
 _EXAMPLES, _CLASSES = -2, -1
 _CLASS_UNIT = 512  # A round size spares the matmuls from padding.

@@ -6,7 +6,6 @@ Pallas is imported only when a kernel is used, because that takes a second.
 import math
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 
 from jaxloss._backends import chunked, xla
@@ -17,7 +16,6 @@ from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, linear_sides
 
 IMPLEMENTATION = "mosaic_gpu"
 
-_OLDEST_JAX = (0, 11)
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # Below these sizes a launch costs more than the kernel saves.
 _MIN_ELEMENTS = 2**24
@@ -28,8 +26,6 @@ _MIN_SIDE = 64  # The tensor cores pad examples and classes to this, at least.
 
 def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
     gpu = hardware.gpu_of(target) or hardware.ANY_HOPPER
-    if jax.__version_info__ < _OLDEST_JAX:
-        return f"the kernels need JAX 0.11 or newer, and this is {jax.__version__}"
     if target.platform != "cuda":
         return "the kernels need an NVIDIA GPU, and this program is not compiled for one"
     if gpu.capability < hardware.HOPPER:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._core.job import Operands
 
-Refs = dict[str, Any]
+type Refs = dict[str, Any]
 
 
 def launch(

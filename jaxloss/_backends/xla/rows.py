@@ -29,7 +29,7 @@ class WholeRows(Row):
             name: value.max(self._axis, keepdims=True, initial=lowest(value.dtype))
             for name, value in lax.stop_gradient(of(self.tile)).items()
         }
-        return mesh.max_over(peaks, self._shards)
+        return lax.pmax(peaks, self._shards)
 
     def sum(self, of: Callable[[Tile], Operands]) -> Operands:
         terms, axes = of(self.tile), (self._axis,)

@@ -8,12 +8,12 @@ import dataclasses
 from functools import partial
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxloss._backends import xla
 from jaxloss._backends.chunked import walk
 from jaxloss._backends.chunked.plain_matmuls import contract
 from jaxloss._backends.mosaic_gpu.tensor_cores import paired
-from jaxloss._core import mesh
 from jaxloss._core.backend import Target
 from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides
 from jaxloss._core.numerics import round_up
@@ -58,7 +58,7 @@ def _block(
     groups["within"] = swept[LOSS].T
     for side in linear_sides(operands):
         peaks = swept[f"{side} peak"]
-        highest = mesh.max_over(peaks.max(0, keepdims=True), job.class_shards)
+        highest = lax.pmax(peaks.max(0, keepdims=True), job.class_shards)
         groups[side] = (jnp.where(peaks == highest, 0.0, peaks - highest) + swept[f"{side} rest"]).T
 
     asked = {name: dtype for name, dtype in wanted.items() if "." not in name}

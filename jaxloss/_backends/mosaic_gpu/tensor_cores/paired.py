@@ -137,7 +137,8 @@ class _InRegisters(Row):
     """A `Row` in registers. Its maxima and sums fill a tile, but are computed once a row."""
 
     def __init__(self, tile: Tile):
-        self._tile, self.peaks = tile, Operands()
+        self._tile = tile
+        self.peaks: Operands = {}
         self.names, self.size = frozenset(tile), GROUP
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
