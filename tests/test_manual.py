@@ -41,7 +41,7 @@ def auto_mesh():
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"(?:::: |\| `)jaxloss\.(\w+)", (DOCS / "reference.md").read_text())
-    assert sorted(listed) == sorted(jaxloss.__all__)
+    assert sorted(listed) == sorted([*jaxloss.__all__, "keras"])
 
 
 def test_options():

@@ -1,6 +1,7 @@
 """Runs the very text of docs/recipes.md and docs/migrating.md against NumPy, on padded input.
 
-The calls for Paddle and Caffe2 are replayed from recordings, in test_recordings.py.
+The calls for Paddle and Caffe2 are replayed from recordings, in test_recordings.py. The
+recipe for Keras runs in test_keras.py.
 """
 
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -46,163 +48,233 @@ def central_differences(function, arrays):
 def assert_agree(ours, expected, *arrays):
     """Compares the values, and the gradients in every array."""
     value, gradients = jax.jit(jax.value_and_grad(lambda arrays: ours(*arrays)))(arrays)
+    assert np.isfinite(value)
     assert_close(value, expected(*arrays))
     for gradient, slope in zip(gradients, central_differences(expected, arrays), strict=True):
         assert_close(gradient, slope)
 
 
-TOKENS = np.array([[-100, -100, 3, 0, 6], [1, 5, 2, -100, -100]])
-REJECTED = np.array([[-100, -100, 4, -100, -100], [1, 0, 0, 6, -100]])
-HIDDEN, EMBEDDING = normal(2, 5, 3), normal(7, 3)
+def with_junk(array, real):
+    """`array` where `real`, which covers its leading axes, and junk elsewhere."""
+    junk = np.resize([np.nan, np.inf, -1e30, -np.inf, 1e30], array.shape)
+    return np.where(real.T, array.T, junk.T).T
+
+
+def mean(terms):
+    return np.sum(terms) / max(len(terms), 1)
+
+
+# -100 wraps onto 156 in uint8, and onto 65436 in uint16.
+TOKENS = {
+    "padded": np.array([[-100, -100, 3, 0, 6], [-100] * 5, [1, 5, 2, -100, -100]]),
+    "empty": np.full((3, 5), -100),
+    "uint8": np.uint8([[1, 156, 3, 0, 156], [2, 2, 156, 4, 1], [1, 5, 2, 0, 6]]),
+    "uint16": np.uint16([[1, 65436, 3, 0, 156], [2, 2, 65436, 4, 1], [1, 5, 2, 0, 6]]),
+}
+each_batch = pytest.mark.parametrize("tokens", TOKENS.values(), ids=TOKENS)
+WORDS = np.array([0, 1, 2, 3, 4, 5, 6, 156, 65436])
+EMBEDDING = normal(len(WORDS), 3)
+EMBEDDING /= np.linalg.norm(EMBEDDING, axis=-1, keepdims=True)
+
+
+def vocabulary(embedding, tokens):
+    """`embedding` at the rows `WORDS`. The other rows give the logit 0."""
+    rows = WORDS[tokens.astype(int).max(initial=6) >= WORDS]
+    return jnp.zeros((rows[-1] + 1, 3)).at[rows].set(embedding[: len(rows)])
+
+
+def log_probs_of(states, embedding, tokens):
+    """The log-probabilities of `WORDS` in that vocabulary."""
+    size = tokens.astype(int).max(initial=6) + 1
+    logits = states @ embedding[size > WORDS].T
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True) + size - logits.shape[-1])
+
+
+def is_real(tokens):
+    return tokens[:, 1:].astype(int) != -100
+
+
+def states_for(tokens, seed=0):
+    return with_junk(normal(3, 5, 3, seed=seed), np.pad(is_real(tokens), [(0, 0), (0, 1)]))
 
 
 def answers(hidden, embedding, tokens):
-    """For each sequence, the log-probabilities of its real tokens."""
-    return [
-        np.array(
-            [
-                log_softmax(embedding @ states[t - 1])[row[t]]
-                for t in range(1, len(row))
-                if row[t] != -100
-            ]
-        )
-        for states, row in zip(hidden, tokens, strict=True)
-    ]
+    """The log-probability of each real token, and its sequence."""
+    rows, times = np.nonzero(is_real(tokens))
+    log_p = log_probs_of(hidden[rows, times], embedding, tokens)
+    return log_p[np.arange(len(rows)), WORDS.searchsorted(tokens[rows, times + 1])], rows
 
 
-def test_language_model(recipes):
-    log_p = log_softmax(HIDDEN @ EMBEDDING.T, -1)
-    tokens = TOKENS.copy()
-    tokens[1, 1] = log_p[1, 0].argmax()  # So that the accuracy is not 0.
+@each_batch
+def test_language_model(recipes, tokens):
+    def ours(hidden, embedding):
+        return recipes.language_model_loss(hidden, vocabulary(embedding, tokens), jnp.array(tokens))
+
+    hidden, real = states_for(tokens), is_real(tokens)
+    hidden[2, 0] = 2 * EMBEDDING[5]  # So that the accuracy is not 0.
     assert_agree(
-        lambda *layer: recipes.language_model_loss(*layer, tokens)[0],
-        lambda *layer: -np.concatenate(answers(*layer, tokens)).mean(),
-        HIDDEN,
+        lambda *layer: ours(*layer)[0],
+        lambda *layer: -mean(answers(*layer, tokens)[0]),
+        hidden,
         EMBEDDING,
     )
-    _, logged = jax.jit(recipes.language_model_loss)(HIDDEN, EMBEDDING, tokens)
-    rows, times = np.nonzero(tokens != -100)
-    rows, times = rows[times > 0], times[times > 0]
-    log_p = log_p[rows, times - 1]
-    assert_close(logged["accuracy"], np.mean(log_p.argmax(-1) == tokens[rows, times]))
-    assert_close(logged["entropy"], -(np.exp(log_p) * log_p).sum(-1).mean())
+    _, logged = jax.jit(ours)(hidden, EMBEDDING)
+    log_p = log_softmax(hidden[:, :-1][real] @ np.float64(vocabulary(EMBEDDING, tokens)).T, -1)
+    hits = log_p.argmax(-1) == tokens[:, 1:][real]
+    assert hits.any() == real.any()
+    assert_close(logged["accuracy"], mean(hits))
+    assert_close(logged["entropy"], mean(-(np.exp(log_p) * log_p).sum(-1)))
 
 
-def test_dpo(recipes):
-    frozen, other = EMBEDDING + normal(7, 3, seed=1), normal(2, 5, 3, seed=1)
+@each_batch
+def test_dpo(recipes, tokens):
+    others, frozen = tokens[::-1], EMBEDDING + normal(*EMBEDDING.shape, seed=1)
+    states = states_for(tokens), states_for(others, seed=1)
 
-    def ours(chosen, rejected, embedding):
-        sides = (chosen, embedding, TOKENS), (rejected, embedding, REJECTED)
-        references = (HIDDEN, frozen, TOKENS), (other, frozen, REJECTED)
-        return recipes.dpo_loss(*(recipes.token_log_probs(*side) for side in sides + references))
+    def sides(chosen, rejected, embedding):
+        policy = (chosen, embedding, tokens), (rejected, embedding, others)
+        return *policy, (states[0], frozen, tokens), (states[1], frozen, others)
 
-    def expected(chosen, rejected, embedding):
-        def total(*side):
-            return np.array([answer.sum() for answer in answers(*side)])
+    def ours(*arrays):
+        log_probs = (recipes.token_log_probs(h, vocabulary(e, t), t) for h, e, t in sides(*arrays))
+        return recipes.dpo_loss(*log_probs)
 
-        won = total(chosen, embedding, TOKENS) - total(HIDDEN, frozen, TOKENS)
-        lost = total(rejected, embedding, REJECTED) - total(other, frozen, REJECTED)
-        return -np.log(expit(0.1 * (won - lost))).mean()
-
-    assert_agree(ours, expected, HIDDEN, other, EMBEDDING)
-
-
-def test_grpo(recipes):
-    frozen = [(HIDDEN, EMBEDDING + 0.4 * normal(7, 3, seed=seed)) for seed in (1, 2)]
-    advantages = np.array([1.5, -0.5])
-
-    def ours(*layer):
-        log_probs = (recipes.token_log_probs(*each, TOKENS) for each in (layer, *frozen))
-        return recipes.grpo_loss(*log_probs, advantages, TOKENS)
-
-    def expected(*layer):
-        new, old, base = (
-            np.exp(np.concatenate(answers(*each, TOKENS))) for each in (layer, *frozen)
+    def expected(*arrays):
+        won, lost, base_won, base_lost = (
+            np.bincount(*answers(*side)[::-1], minlength=3) for side in sides(*arrays)
         )
-        advantage, ratio = np.repeat(advantages, [3, 2]), new / old
-        clipped = np.where(advantage > 0, np.minimum(ratio, 1.2), np.maximum(ratio, 0.8))
-        assert 0 < (clipped != ratio).sum() < len(ratio)
-        return np.mean(0.04 * (base / new - np.log(base / new) - 1) - clipped * advantage)
+        terms = -np.log(expit(0.1 * (won - base_won - lost + base_lost)))
+        return mean(terms[is_real(tokens).any(-1)])
 
-    assert_agree(ours, expected, HIDDEN, EMBEDDING)
-    assert recipes.grpo_loss(*np.zeros((3, 2, 4)), advantages, np.full((2, 5), -100)) == 0
+    assert_agree(ours, expected, *states, EMBEDDING)
 
 
-def test_top_k_distillation(recipes):
-    indices = np.array([[[6, 0, 2], [3, 1, -1]], [[5, -1, -1], [-1, -1, -1]]])
-    top_logits = np.where(indices >= 0, normal(2, 2, 3), 50.0)
+@each_batch
+def test_grpo(recipes, tokens):
+    real = is_real(tokens)
+    log_probs = [with_junk(0.3 * normal(3, 4, seed=seed) - 2, real) for seed in range(3)]
+    advantages = with_junk(np.array([-0.5, -0.7, 1.5]), real.any(-1))
 
-    def expected(hidden, kernel):
+    def expected(new, old, base, advantages):
+        new, old, base = np.exp([new[real], old[real], base[real]])
+        advantage, ratio = advantages[np.nonzero(real)[0]], new / old
+        clipped = ratio.clip(0.8, 1.2)
+        gain = np.minimum(ratio * advantage, clipped * advantage)
+        assert not real.any() or 0 < (gain != ratio * advantage).sum() < len(ratio)
+        return mean(0.04 * (base / new - np.log(base / new) - 1) - gain)
+
+    ours = partial(recipes.grpo_loss, tokens=jnp.array(tokens))
+    assert_agree(ours, expected, *log_probs, advantages)
+
+
+@pytest.mark.parametrize(
+    ("log_probs", "old", "base", "last", "beta", "value", "gradient"),
+    [
+        ([-1, 0], [-1.1, -100], [-1.5, 0], -100, 0.04, -1.100910, [-1.089432, 0]),
+        ([-1, -100], [-1.1, -100], [-1.5, -2], 1, 0.0, -1.052585, [-0.552585, -0.5]),
+        ([-1, -1], [-1.1, -100], [-1, -1], 1, 0.04, -1.152585, [-0.552585, 0]),
+    ],
+    ids=["padding", "no penalty", "clipped"],
+)
+def test_grpo_where_exp_overflows(recipes, log_probs, old, base, last, beta, value, gradient):
+    step = jax.value_and_grad(recipes.grpo_loss)
+    arrays = *np.float32([[log_probs], [old], [base]]), jnp.ones(1), jnp.array([[0, 1, last]])
+    for found in step(*arrays, beta=beta), jax.jit(step)(*arrays, beta=beta):
+        assert_close(found[0], value)
+        assert_close(found[1], [gradient])
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        np.array([[[6, 0, 2], [3, 1, -1]], [[5, -1, -1], [-1, -1, -1]], np.full((2, 3), -1)]),
+        np.full((3, 2, 3), -1),
+        np.resize(np.uint8([255, 0, 156, 3, 254]), (3, 2, 3)),
+    ],
+    ids=["padded", "empty", "uint8"],
+)
+def test_top_k_distillation(recipes, indices):
+    stored = indices >= 0
+
+    def expected(hidden, kernel, top_logits, temperature):
         terms = []
-        for token, count in [((0, 0), 3), ((0, 1), 2), ((1, 0), 1)]:
-            student = log_softmax(hidden[token] @ kernel / 2)[indices[token][:count]]
-            terms.append(-4 * softmax(top_logits[token][:count] / 2) @ student)
-        return np.mean(terms)
+        for token in zip(*np.nonzero(stored.any(-1)), strict=True):
+            student = log_softmax(hidden[token] @ kernel / temperature)[indices[token]]
+            teacher = softmax(top_logits[token][stored[token]] / temperature)
+            terms.append(-(temperature**2) * teacher @ student[stored[token]])
+        return mean(terms)
 
     assert_agree(
-        lambda *layer: recipes.top_k_distillation_loss(*layer, indices, top_logits),
+        lambda hidden, kernel, *teacher: recipes.top_k_distillation_loss(
+            hidden, kernel, jnp.array(indices), *teacher
+        ),
         expected,
-        HIDDEN[:, :2],
-        EMBEDDING.T,
+        with_junk(normal(3, 2, 2), stored.any(-1)),
+        normal(2, 256 if indices.dtype == np.uint8 else 7),
+        with_junk(normal(3, 2, 3), stored),
+        np.array(2.0),
     )
 
 
 @pytest.mark.parametrize(
     ("matches", "divisor"),
-    [([[2, -1, -2, 0], [-2, -1, -1, 2]], 3), ([[-1, -1, -2, -1], [-2, -1, -1, -1]], 1)],
-    ids=["positives", "background"],
+    [
+        (np.array([[2, -1, -2, 0], [-2, -2, -2, -2], [-2, -1, -1, 2]]), 3),
+        (np.array([[-1, -1, -2, -1], [-2, -1, -1, -1]]), 1),
+        (np.full((2, 4), -2), 1),
+        (np.uint8([[254, 255, 0]]), 3),
+    ],
+    ids=["positives", "background", "empty", "uint8"],
 )
 def test_detection(recipes, matches, divisor):
-    matches = np.array(matches)
+    real, classes = matches.astype(int) != -2, max(3, int(matches.max()) + 1)
 
     def expected(logits):
-        p, positive = expit(logits[matches != -2]), matches[matches != -2][:, None] == np.arange(3)
+        p, positive = expit(logits[real]), matches[real][:, None] == np.arange(classes)
         terms = np.where(positive, 0.25 * (1 - p) ** 2 * np.log(p), 0.75 * p**2 * np.log1p(-p))
         return -terms.sum() / divisor
 
-    logits = np.where(matches[..., None] == -2, np.nan, normal(2, 4, 3))
-    assert_agree(lambda logits: recipes.detection_loss(logits, matches), expected, logits)
-    assert_close(recipes.detection_loss(logits, matches), expected(logits))  # With the checks on.
+    logits = with_junk(normal(*matches.shape, classes), real)
+    ours = partial(recipes.detection_loss, matches=jnp.array(matches))
+    assert_agree(ours, expected, logits)
+    assert_close(ours(logits), expected(logits))  # With the checks on.
 
 
-@pytest.mark.parametrize("axis", [-1, 1])
-def test_segmentation(recipes, axis):
-    labels = np.array([[[0, 255, 3], [2, 2, 1]], [[255, 255, 255], [3, 0, 255]]], np.uint8)
+@pytest.mark.parametrize(("axis", "dtype"), [(-1, np.uint8), (1, np.int32)])
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_segmentation(recipes, axis, dtype, is_empty):
+    labels = np.array([[[0, 255, 3], [2, 2, 1]], np.full((2, 3), 255), [[255] * 3, [3, 0, 255]]])
+    labels = np.where(is_empty, 255, labels).astype(dtype)
     weights, real = np.array([0.5, 1, 2, 5]), labels != 255
 
     def expected(logits):
-        log_p = log_softmax(np.moveaxis(logits, axis, -1)[real], -1)
-        return -np.average(log_p[range(len(log_p)), labels[real]], weights=weights[labels[real]])
+        log_p, each = log_softmax(np.moveaxis(logits, axis, -1)[real], -1), weights[labels[real]]
+        return 0 if is_empty else -np.average(log_p[range(len(log_p)), labels[real]], weights=each)
 
     assert_agree(
         lambda logits: recipes.segmentation_loss(logits, labels, weights, axis),
         expected,
-        np.moveaxis(normal(2, 2, 3, 4), -1, axis),
+        np.moveaxis(with_junk(normal(3, 2, 3, 4), real), -1, axis),
     )
 
 
-def test_hard_negatives(recipes):
-    real = np.array([[True, True, False], [True, False, False], [True, True, True]])
-
+@pytest.mark.parametrize(
+    ("real", "right"),
+    [
+        (np.array([[1, 1, 0], [0, 0, 0], [1, 0, 0], [1, 1, 1]], bool), [0, 2, 3]),
+        (np.uint8([[1, 1, 0], [0, 1, 0], [1, 0, 1], [0, 0, 0]]), [0, 3]),
+        (np.zeros((4, 3), bool), []),
+    ],
+    ids=["a padded query", "a query with only a negative", "empty"],
+)
+def test_hard_negatives(recipes, real, right):
     def expected(queries, passages):
-        return -log_softmax(20 * queries @ passages[real].T, -1)[range(3), [0, 2, 3]].mean()
+        scores = 20 * queries[real[:, 0] == 1] @ passages[real == 1].T
+        return mean([-log_softmax(row)[i] for row, i in zip(scores, right, strict=True)])
 
-    assert_agree(
-        partial(recipes.retrieval_loss, real=real),
-        expected,
-        0.2 * normal(3, 4),
-        0.2 * normal(3, 3, 4),
-    )
-
-
-@pytest.mark.parametrize("shape", [(2, 5), (2, 5, 1)])
-def test_keras(recipes, shape):
-    real = TOKENS != -100
-    assert_agree(
-        partial(recipes.keras_loss, TOKENS.astype(np.float32).reshape(shape)),
-        lambda logits: -log_softmax(logits[real], -1)[range(real.sum()), TOKENS[real]].mean(),
-        normal(2, 5, 7),
-    )
+    arrays = with_junk(0.2 * normal(4, 4), real[:, 0]), with_junk(0.2 * normal(4, 3, 4), real)
+    assert_agree(partial(recipes.retrieval_loss, real=real), expected, *arrays)
+    assert_close(recipes.retrieval_loss(*arrays, real), expected(*arrays))  # With the checks on.
 
 
 def other_libraries():
