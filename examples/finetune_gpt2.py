@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained GPT-2 on Python's language reference, with its tied head in the loss.
+"""Fine-tunes a pretrained GPT-2 on Python's language reference, with its head in the loss.
 
 The text ships with Python. The first tokens of each passage are a prompt, which the model reads
 but is not scored on. The fused head saves memory only on large batches: with a few hundred
@@ -22,7 +22,7 @@ from tqdm import tqdm
 import jaxloss
 
 LENGTH, PROMPT, HELD_OUT, PHRASE, IGNORED = 64, 16, 32, 10, -100
-Loss = Callable[[Array, Array, Array], tuple[Array, dict[str, Array]]]
+type Loss = Callable[[Array, Array, Array], tuple[Array, dict[str, Array]]]
 
 
 def fused_loss(hidden: Array, embedding: Array, labels: Array) -> tuple[Array, dict[str, Array]]:
@@ -37,7 +37,7 @@ def fused_loss(hidden: Array, embedding: Array, labels: Array) -> tuple[Array, d
 
 def dense_loss(hidden: Array, embedding: Array, labels: Array) -> tuple[Array, dict[str, Array]]:
     logits = jnp.matmul(hidden, embedding.T, preferred_element_type=jnp.float32)
-    scored = labels != IGNORED
+    scored = labels >= 0
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(scored, labels, 0))
     return losses.mean(where=scored), {"log_prob": -losses, "prediction": logits.argmax(-1)}
 
@@ -63,14 +63,14 @@ def read_passages(encode: gpt2.Encode) -> tuple[np.ndarray, np.ndarray]:
 
 
 def inputs_and_labels(passages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    labels = np.where(np.arange(LENGTH + 1) < PROMPT, IGNORED, passages)
+    labels = np.where(np.arange(LENGTH + 1) < PROMPT, IGNORED, passages.astype(np.int32))
     return passages[:, :-1], labels[:, 1:]
 
 
 def evaluate(model: gpt2.GPT2, loss: Loss, params: dict, passages: np.ndarray) -> str:
     inputs, labels = inputs_and_labels(passages)
     _, statistics = jax.device_get(score(model, loss, params, inputs, labels))
-    scored = labels != IGNORED
+    scored = labels >= 0
     perplexity = np.exp(-statistics["log_prob"][scored].mean())
     accuracy = (statistics["prediction"] == labels)[scored].mean()
     return f"held-out perplexity {perplexity:.2f}, next-token accuracy {accuracy:.1%}"
@@ -126,6 +126,8 @@ def main() -> None:
         model, params, encode = gpt2.load(options.model, options.dtype)
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    if model.positions < LENGTH:
+        parser.error(f"n_positions is {model.positions}, but a passage has {LENGTH} tokens")
 
     loss = LOSSES[options.loss]
     training, held_out = read_passages(encode)

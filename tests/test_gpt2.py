@@ -4,6 +4,7 @@ Without a network, set JAXLOSS_GPT2_HEAD to an .npz file of `features` [N, D], `
 and `labels` [N] for the accuracy tests. Arrays of uint16 are read as the bits of bfloat16.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import erf, expit, softmax
 
 import jaxloss
 
@@ -30,7 +32,7 @@ def run_example(*arguments):
 
 def finetune(*arguments):
     """Perplexities, and accuracies in percent, each before and after."""
-    result = run_example("--steps", "6", "--batch", "4", *arguments)
+    result = run_example("--steps", "10", "--batch", "4", *arguments)
     assert result.returncode == 0, result.stderr
     assert re.search(r"\d ms, \d+ MiB", result.stdout)
     return np.array(re.findall(r"perplexity (\S+), .* (\S+)%", result.stdout), float).T
@@ -78,6 +80,140 @@ def test_example_explains_a_bad_checkpoint(tmp_path):
     (tmp_path / "model.safetensors").touch()
     (tmp_path / "tokenizer.json").touch()
     assert "'bert', not 'gpt2'" in complaint(tmp_path)
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+
+
+ACTIVATIONS = {
+    "gelu_new": tanh_gelu,
+    "gelu_fast": tanh_gelu,
+    "gelu_pytorch_tanh": tanh_gelu,
+    "gelu": lambda x: x / 2 * (1 + erf(x / 2**0.5)),
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * expit(x),
+    "swish": lambda x: x * expit(x),
+}
+TINY = {
+    "model_type": "gpt2",
+    "vocab_size": 11,
+    "n_positions": 5,
+    "n_embd": 8,
+    "n_layer": 2,
+    "n_head": 2,
+}
+
+
+def tiny_logits(tokens, config):
+    """GPT-2 in NumPy float64, and the random weights that it drew on the way."""
+    rng, weights = np.random.default_rng(0), {}
+
+    def drawn(name, *shape):
+        return weights.setdefault(name, rng.normal(0, 0.5, shape).astype(np.float32)).astype(float)
+
+    def dense(name, x, width):
+        return x @ drawn(f"{name}.weight", x.shape[-1], width) + drawn(f"{name}.bias", width)
+
+    def norm(name, x):
+        spread = np.sqrt(x.var(-1, keepdims=True) + config.get("layer_norm_epsilon", 1e-5))
+        x = (x - x.mean(-1, keepdims=True)) / spread
+        return x * drawn(f"{name}.weight", 8) + drawn(f"{name}.bias", 8)
+
+    heads = config.get("num_attention_heads", config["n_head"])
+    activation = ACTIVATIONS[config.get("activation_function", "gelu_new")]
+    x = drawn("wte.weight", 11, 8)[tokens] + drawn("wpe.weight", 5, 8)
+    for i in range(2):
+        mixed = dense(f"h.{i}.attn.c_attn", norm(f"h.{i}.ln_1", x), 24)
+        query, key, value = (part.reshape(5, heads, -1) for part in np.split(mixed, 3, -1))
+        scores = np.einsum("qhd,khd->hqk", query, key)
+        scores /= (8 / heads) ** 0.5 if config.get("scale_attn_weights", True) else 1
+        scores /= i + 1 if config.get("scale_attn_by_inverse_layer_idx") else 1
+        read = np.einsum("hqk,khd->qhd", softmax(np.where(np.tri(5), scores, -np.inf), -1), value)
+        x = x + dense(f"h.{i}.attn.c_proj", read.reshape(5, 8), 8)
+        inner = dense(f"h.{i}.mlp.c_fc", norm(f"h.{i}.ln_2", x), config.get("n_inner") or 32)
+        x = x + dense(f"h.{i}.mlp.c_proj", activation(inner), 8)
+    head = "wte" if config.get("tie_word_embeddings", True) else "lm_head"
+    return norm("ln_f", x) @ drawn(f"{head}.weight", 11, 8).T, weights
+
+
+@pytest.fixture
+def checkpoint(example, tmp_path):
+    """Writes a folder with distilgpt2's tokenizer."""
+    from safetensors.numpy import save_file
+
+    def write(config, weights):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        (tmp_path / "tokenizer.json").symlink_to(example.gpt2.find(MODEL) / "tokenizer.json")
+        save_file(weights, tmp_path / "model.safetensors")
+        return str(tmp_path)
+
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield write
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n_inner": None, "reorder_and_upcast_attn": True, "add_cross_attention": False},
+        {"n_inner": 6},
+        {"num_attention_heads": 4},
+        {"layer_norm_epsilon": 0.1},
+        {"scale_attn_weights": False},
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"tie_word_embeddings": False},
+        *({"activation_function": name} for name in ACTIVATIONS),
+    ],
+    ids=str,
+)
+def test_config_is_honoured(example, checkpoint, fields):
+    config, tokens = TINY | fields, np.array([3, 10, 0, 3, 7])
+    expected, weights = tiny_logits(tokens, config)
+    model, params, _ = example.gpt2.load(checkpoint(config, weights))
+    hidden, embedding = jax.jit(model.apply)(params, tokens[None])
+    np.testing.assert_allclose(hidden[0] @ embedding.T, expected, atol=5e-6)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "named"),
+    [
+        ("add_cross_attention", True, "add_cross_attention"),
+        ("is_causal", False, "is_causal"),
+        ("pruned_heads", {"0": [1]}, "pruned_heads"),
+        ("quantization_config", {"bits": 4}, "quantization_config"),
+        ("auto_map", {"AutoModel": "mine.Model"}, "auto_map"),
+        ("activation_function", "mish", "activation_function"),
+        ("tie_word_embeddings", False, "lm_head.weight"),
+        ("n_positions", 64, "wpe.weight"),
+    ],
+)
+def test_config_is_refused_by_name(example, checkpoint, field, value, named):
+    folder = checkpoint(TINY | {field: value}, tiny_logits(np.arange(5), TINY)[1])
+    with pytest.raises(ValueError, match=f" {named} "):
+        example.gpt2.load(folder)
+
+
+def test_example_refuses_too_few_positions(checkpoint):
+    result = run_example(checkpoint(TINY, tiny_logits(np.arange(5), TINY)[1]))
+    assert result.returncode == 2 and "n_positions is 5" in result.stderr
+
+
+def test_a_tokenizer_that_cuts_and_pads_reads_all_the_text(example, tmp_path):
+    original, changed = example.gpt2.find(MODEL) / "tokenizer.json", tmp_path / "tokenizer.json"
+    truncation = {"direction": "Right", "max_length": 128, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 128}, "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 50256, "pad_type_id": 0, "pad_token": "<|endoftext|>"}
+    saved = json.loads(original.read_bytes()) | {"truncation": truncation, "padding": padding}
+    changed.write_text(json.dumps(saved))
+    encode = example.gpt2.read_tokenizer(changed)
+    assert encode("Hello world") == [saved["model"]["vocab"][w] for w in ("Hello", "Ġworld")]
+    expected = example.read_passages(example.gpt2.read_tokenizer(original))
+    np.testing.assert_equal(example.read_passages(encode), expected)
+
+
+def test_example_masks_the_prompt_of_unsigned_tokens(example):
+    _, labels = example.inputs_and_labels(np.full((1, 65), 65436, np.uint16))
+    assert labels.tolist() == [[-100] * 15 + [65436] * 49]
 
 
 def head_from_the_hub(example):
