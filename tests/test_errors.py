@@ -57,6 +57,9 @@ VALUE_ERRORS = {
     "target_logits must have the predictions' shape": lambda: jaxloss.softmax_kl_divergence(
         X, Y[0]
     ),
+    "cut both to its real size n": lambda: jaxloss.softmax_kl_divergence(
+        LinearLogits(X, Y.T), LinearLogits(X, np.ones((3, 4)))
+    ),
     "class_weights must have one value for each class": lambda: softmax(X, Y, class_weights=[1, 2]),
     "For indices use softmax_cross_entropy_with_integer_labels": lambda: softmax(X, INDICES),
     "labels must have shape (2,)": lambda: integer(X, [[0, 1, 2], [0, 1, 2]]),
@@ -118,10 +121,16 @@ VALUE_ERRORS = {
         LinearLogits(X, Y.T, softcap=0.0), INDICES
     ),
     "the predictions are not split over it": lambda: softmax(X, Y, axis_name="model"),
+    "axis_name is 'model', but": lambda: sigmoid(0.0, 1, axis_name="model"),
 }
 TYPE_ERRORS = {
     "has dtype float16, which is too coarse": lambda: integer(X, np.float16(INDICES)),
-    "unexpected keyword argument 'reduce'": lambda: sigmoid(X, Y, reduce="mean"),
+    "sigmoid_binary_cross_entropy() got an unexpected keyword argument 'reduce'. Did you mean "
+    "'reduction'?": lambda: sigmoid(X, Y, reduce="mean"),
+    "argument 'dim'. Did you mean 'axis'?": lambda: softmax(X, Y, dim=1),
+    "clip_loss() got an unexpected keyword argument 'tau'. It takes image_embeddings,": lambda: (
+        jaxloss.clip_loss(X, Y, tau=1)
+    ),
     "statistics must be a tuple of names": lambda: integer(X, INDICES, statistics="entropy"),
     "only softmax_cross_entropy takes as labels": lambda: sigmoid(X, SPARSE),
     "can stand only for logits": lambda: binary(LinearLogits(X, Y.T), 1),

@@ -51,10 +51,15 @@ BINARY_LABEL = Domain(
     hint="Turn ±1 labels into (labels + 1) / 2, mask missing ones with where=, "
     "and check that the predictions come first.",
 )
-# Dense class labels may be counts, so they have no upper bound.
+# Dense class labels may be counts, so they have no upper bound. `is_mass` narrows the lower one.
 CLASS_MASS = Domain(
     "at least 0",
-    0.0,
-    slack=ROUNDING,
-    hint="Mask missing labels with where=, and check that the predictions come first.",
+    -ROUNDING,
+    hint="Pass a signed factor, such as an advantage, as weights=. Mask missing labels with "
+    "where=, and check that the predictions come first.",
 )
+
+
+def is_mass(label: Array, positive_sum: Array) -> Array:
+    """Whether a label is at least 0, but for the rounding of the positive labels in its row."""
+    return label >= -ROUNDING * jnp.minimum(positive_sum, 1.0)

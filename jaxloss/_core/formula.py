@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core.domains import Domain
-from jaxloss._core.numerics import lowest
+from jaxloss._core.numerics import lowest, times
 
 
 class Role(enum.Enum):
@@ -19,6 +19,7 @@ class Role(enum.Enum):
     ELEMENT = "one for each element"
     CLASS = "one for each class"
     EXAMPLE = "one class index for each example"
+    TERM = "one for each term, as `weights` has"
     SCALAR = "one for all"
     SETTING = "a Python value that shapes the program"
 
@@ -69,6 +70,8 @@ class Formula:
     # If the loss of a row follows from those of groups of its classes: the formula that joins
     # them. `forward` then saves a `Group`.
     of_groups: "Formula | None" = None
+    # Whether Optax's function of this name lines a mask of lower rank up with the classes.
+    optax_masks_classes: bool = False
 
     def __repr__(self) -> str:
         return f"{self.forward.__module__}.{self.forward.__name__}"
@@ -185,5 +188,8 @@ def one_label_rule(tile: Tile, cotangent: Array, saved: OneLabel) -> dict[str, A
     elsewhere = (cotangent * saved.of_others) * saved.others(tile)
     gradient = saved.row.replaced(tile, elsewhere, saved.labels, cotangent * saved.at_label)
     if saved.share is not None:
-        gradient -= (cotangent * saved.share) * class_weights_of(tile)
+        weights = class_weights_of(tile)
+        gradient -= cotangent * (
+            times(saved.share, weights) if "class_weights" in tile else saved.share * weights
+        )
     return {"logits": gradient}

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss._core.numerics import scaled
+from jaxloss._core.records import record
 
-@jax.tree_util.register_dataclass
+
+@record
 @dataclasses.dataclass(frozen=True)
 class LinearLogits:
     """A model's last layer, in place of its logits, which are then never built whole.
@@ -23,7 +25,7 @@ class LinearLogits:
         kernel: `[D, C]`, as in Flax's `Dense`. A tied head passes `embedding.T`.
         bias: A scalar or `[C]`.
         scale: A scalar.
-        softcap: A scalar above 0.
+        softcap: A scalar above 0. Infinity caps nothing.
 
     Examples:
         >>> logits = jaxloss.LinearLogits(jnp.ones((2, 8)), jnp.zeros((8, 1000)))
@@ -52,4 +54,4 @@ def finish(
     """The logits, from `features @ kernel`."""
     logits = products if scale is None else scale * products
     logits = logits if bias is None else logits + bias
-    return logits if softcap is None else softcap * tanh(logits * (1 / softcap))
+    return logits if softcap is None else softcap * tanh(scaled(logits, 1 / softcap))

@@ -4,15 +4,16 @@ import dataclasses
 from functools import reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxloss._core.records import record
 
 # Up to this many indices a row, comparing each class with all of them is the fastest.
 _FEW = 16
 
 
-@jax.tree_util.register_dataclass
+@record
 @dataclasses.dataclass(frozen=True)
 class Positives:
     """Multi-label targets as class indices, in place of a dense array of 0s and 1s.
@@ -34,7 +35,7 @@ class Positives:
     indices: Any
 
 
-@jax.tree_util.register_dataclass
+@record
 @dataclasses.dataclass(frozen=True)
 class SparseLabels:
     """Soft labels for `softmax_cross_entropy` that are `values` at `indices`, and 0 elsewhere.
@@ -65,7 +66,7 @@ def dense(indices: Array, values: Array | None, classes: int) -> Array:
         update = at.set if values.dtype == jnp.bool_ else at.add
         return update(values, mode="drop", wrap_negative_indices=False)
 
-    if indices.shape[-1] > _FEW:
+    if not isinstance(indices.shape[-1], int) or indices.shape[-1] > _FEW:
         return jnp.vectorize(scattered, signature="(k),(k)->(c)")(indices, values)
     # XLA fuses these comparisons into the loss.
     columns = jnp.expand_dims(jnp.arange(classes, dtype=jnp.int32), range(indices.ndim - 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -93,12 +94,23 @@ def clip_loss(
     scale = arguments.floats("scale", arguments.as_array("scale", scale))
     if images.shape[0] == 0:
         return jnp.array(jnp.nan, arguments.arithmetic_dtype([images, texts]))
-    return _clip(mesh.as_shards(axis_name), implementation, own, images, texts, scale)
+    if (split := jax.typeof(images).sharding).mesh.explicit_axes:
+        texts = jax.sharding.reshard(texts, split)  # The two directions' statistics must meet.
+    precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
+    call = _Call(mesh.as_shards(axis_name), implementation, precision, x64)
+    return _clip(call, own, images, texts, scale)
+
+
+class _Call(NamedTuple):
+    shards: mesh.Shards
+    implementation: Implementation
+    # JAX's settings. The rule may be traced after the user's `with` block has ended.
+    matmul_precision: Any
+    x64: bool
 
 
 def _both_directions(
-    shards: mesh.Shards,
-    implementation: Implementation,
+    call: _Call,
     own: Array,
     images: Array,
     texts: Array,
@@ -107,39 +119,42 @@ def _both_directions(
     """CLIP's loss, and the statistics of each image's softmax and of each text's."""
     found = [
         softmax_cross_entropy_with_integer_labels(
-            LinearLogits(queries, lax.all_gather(keys, shards, tiled=True).T, scale=scale),
+            LinearLogits(queries, lax.all_gather(keys, call.shards, tiled=True).T, scale=scale),
             own,
             reduction="mean",
             statistics=("log_prob", "logsumexp"),
-            implementation=implementation,
+            implementation=call.implementation,
         )
         for queries, keys in [(images, texts), (texts, images)]
     ]
-    return lax.pmean((found[0][0] + found[1][0]) / 2, shards), [found[0][1], found[1][1]]
+    return lax.pmean((found[0][0] + found[1][0]) / 2, call.shards), [found[0][1], found[1][1]]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _clip(shards: mesh.Shards, implementation: Implementation, *arrays: Array) -> Array:
-    return _both_directions(shards, implementation, *arrays)[0]
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _clip(call: _Call, *arrays: Array) -> Array:
+    return _both_directions(call, *arrays)[0]
 
 
 @_clip.defjvp
-def _(
-    shards: mesh.Shards, implementation: Implementation, primals: tuple, tangents: tuple
-) -> tuple:
+def _(call: _Call, primals: tuple, tangents: tuple) -> tuple:
+    with jax.default_matmul_precision(call.matmul_precision), jax.enable_x64(call.x64):
+        return _clip_jvp(call, primals, tangents)
+
+
+def _clip_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple:
     """Once both normalisers are known, the two directions share their gradient's matmuls."""
-    loss, (rows, columns) = _both_directions(shards, implementation, *primals)
+    loss, (rows, columns) = _both_directions(call, *primals)
 
     def with_the_same_gradient(images: Array, texts: Array, scale: Array) -> Array:
         return compute(
             _CLIP_GRADIENT,
-            {"reduction": "batchmean", "weights": 0.5, "implementation": implementation},
+            {"reduction": "batchmean", "weights": 0.5, "implementation": call.implementation},
             logits=LinearLogits(images, texts.T, scale=scale),
             labels=Positives(primals[0][:, None]),
             of_row=rows["logsumexp"][:, None],
             of_column=columns["logsumexp"][None],
             at_match=(jnp.expm1(rows["log_prob"]) + jnp.expm1(columns["log_prob"]))[:, None],
-            ring_name=shards,
+            ring_name=call.shards,
         )
 
     return loss, jax.jvp(with_the_same_gradient, primals[1:], tangents[1:])[1]
@@ -160,8 +175,13 @@ _CLIP_GRADIENT = Formula(
     _clip_antiderivative,
     _clip_rule,
     Term.ELEMENT,
-    {"logits": Operand(Role.LOGITS), "labels": Operand(Role.ELEMENT)}
-    | dict.fromkeys(["of_row", "of_column", "at_match"], Operand(Role.CLASS)),
+    {
+        "logits": Operand(Role.LOGITS),
+        "labels": Operand(Role.ELEMENT),
+        "of_row": Operand(Role.TERM),
+        "of_column": Operand(Role.CLASS),
+        "at_match": Operand(Role.TERM),
+    },
 )
 
 

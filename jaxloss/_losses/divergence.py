@@ -11,7 +11,7 @@ from jax import Array
 from jaxloss._core.domains import POSITIVE, ROUNDING, Domain
 from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.numerics import at_least, log1p, poison
+from jaxloss._core.numerics import at_least, log1p, poison, scaled
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._pipeline.loss import compute
 
@@ -31,7 +31,8 @@ def kl_divergence(
     """KL divergence from log-probabilities to targets, as PaddlePaddle's `kldiv_loss`.
 
     One term is `sum(t * (log(t) - x))`. Where `t` is 0, the value and both gradients are
-    0. `axis=()` sums nothing, which is Paddle's and PyTorch's elementwise form.
+    0. `axis=()` sums nothing, which is Paddle's and PyTorch's elementwise form. A `where` that
+    could mask either the examples or, as in Optax, the classes needs the predictions' rank.
 
     Args:
         log_predictions: Log-probabilities, `[..., C]`.
@@ -74,7 +75,7 @@ def _target(targets: Array, log_target: bool = False, **_: bool) -> tuple[Array,
 def _kl_formula(targets: Domain | None) -> Formula:
     flags = dict.fromkeys(["log_target", "skip_negative_targets"], Operand(Role.SETTING))
     arrays = {"log_predictions": Operand(Role.ELEMENT), "targets": Operand(Role.ELEMENT, targets)}
-    return Formula(_kl_forward, _kl_rule, Term.SUM, arrays | flags)
+    return Formula(_kl_forward, _kl_rule, Term.SUM, arrays | flags, optax_masks_classes=True)
 
 
 _KL = _kl_formula(
@@ -130,7 +131,7 @@ def _pairing(row: Row, coldness: Array | float) -> Callable[[Tile], _Pair]:
     _, (student, teacher) = row.centred("logits", "target_logits")
 
     def pair(tile: Tile) -> _Pair:
-        log_q, log_p = student(tile) * coldness, teacher(tile) * coldness
+        log_q, log_p = (scaled(side(tile), coldness) for side in (student, teacher))
         p = jnp.exp(log_p)
         log_ratio = log_p - log_q + tile["within"] if "within" in tile else log_p - log_q
         return _Pair(log_q, log_p, jnp.exp(log_q), p, jnp.where(p == 0, 0.0, log_ratio))
@@ -208,7 +209,11 @@ def _with_temperature(
 
 _STUDENT_AND_TEACHER = {
     "logits": Operand(Role.LOGITS),
-    "target_logits": Operand(Role.LOGITS),
+    "target_logits": Operand(
+        Role.LOGITS,
+        hint="If the two models pad one vocabulary to different widths, cut both to its real "
+        "size n: logits[..., :n], or kernel[:, :n] and bias[:n] in LinearLogits.",
+    ),
     "temperature": Operand(Role.SCALAR, POSITIVE, neutral=1),
 }
 _KL_OF_GROUPS = Formula(
@@ -269,7 +274,7 @@ def _js_forward(row: Row, beta: Array, temperature: Array | None = None) -> tupl
 
     def cooled(logits: Array) -> Array:
         # The floor has an exponential of 0, and keeps that from meeting an infinity.
-        return jnp.maximum(logits, -1e30) * coldness
+        return jnp.maximum(scaled(logits, coldness), -1e30)
 
     totals = row.sum(
         lambda tile: {"q": jnp.exp(cooled(student(tile))), "p": jnp.exp(cooled(teacher(tile)))}
@@ -301,7 +306,8 @@ def _js_rule(tile: Tile, cotangent: Array, saved: _JSSaved) -> dict[str, Array]:
             sides, saved.divergences, saved.shares, strict=True
         )
     )
-    return _with_temperature(student, sides[0][0], teacher, sides[1][0])
+    log_q, log_p = (jnp.where(x == 0, 0.0, log_x) for log_x, x, _ in sides)
+    return _with_temperature(student, log_q, teacher, log_p)
 
 
 _BETA = Domain(

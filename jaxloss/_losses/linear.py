@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxloss._core.formula import Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import Implementation, Input, explains_options
+from jaxloss._core.options import AxisName, Implementation, Input, explains_options
 from jaxloss._core.sparse_labels import Positives
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline import arguments
@@ -32,6 +32,7 @@ def linear_sigmoid_cross_entropy(
     weights: Input | None = None,
     where: Input | None = None,
     normalizer: Input | None = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Array:
     """Sigmoid cross-entropy of `scale * (features @ kernel) + bias`, without those logits.
@@ -73,5 +74,6 @@ def linear_sigmoid_cross_entropy(
         labels=labels,
         pos_weight=pos_weight,
         where=where,
+        axis_name=axis_name,
         implementation=implementation,
     )

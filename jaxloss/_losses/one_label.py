@@ -28,7 +28,12 @@ from jaxloss._core.formula import (
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import at_least, log1p, lowest, power, surprise_per_miss, times
 from jaxloss._core.options import Axis, AxisName, Input, Options, Statistic, explains_options
-from jaxloss._losses.softmax import WEIGHTS_AND_SMOOTHING, share_of_each_class
+from jaxloss._losses.softmax import (
+    WEIGHTS_AND_SMOOTHING,
+    apart_from_peak,
+    excess_of,
+    share_of_each_class,
+)
 from jaxloss._pipeline.loss import compute
 
 
@@ -104,8 +109,13 @@ class _Softmax(NamedTuple):
 
     @property
     def entropy(self) -> Array:
-        moment = self.sums["moment"] + self.own * _finite(self.logits(self.label_tile))
-        return at_least(self.log_total - moment / self.total, 0.0)
+        """From sums of its own, which set the peak apart: the label need not be the peak."""
+        return at_least(log1p(excess_of(self.sums)) + self.mean_drop, 0.0)
+
+    @property
+    def mean_drop(self) -> Array:
+        """How far a class that is drawn from the softmax lies below the peak."""
+        return self.sums["drop"] / (1.0 + excess_of(self.sums))
 
     def saved(
         self, surprise: Array | float, logsumexp: Array | float = 0.0, **more: Any
@@ -125,9 +135,11 @@ def _softmax(row: Row, labels: Array, smooths: bool = False, has_entropy: bool =
     def summands(tile: Tile) -> dict[str, Array]:
         x, found = logits(tile), {"rest": others(tile)}
         if has_entropy:
-            found.update(moment=found["rest"] * _finite(x))
+            found.update(apart_from_peak(x), drop=jnp.exp(x) * -_finite(x))
         if smooths and "class_weights" in tile:
-            found.update(mass=class_weights_of(tile), gap=times(class_weights_of(tile), -x))
+            weights = class_weights_of(tile)
+            # The mass shows an infinite weight. Here it would be NaN at the peak.
+            found.update(mass=weights, gap=times(jnp.minimum(weights, -lowest(x.dtype)), -x))
         elif smooths:
             found.update(gap=unmasked(tile, -x))
         return found
@@ -153,7 +165,7 @@ def _integer_forward(
     pull, share = jnp.zeros_like(loss), None  # `pull` is the slope in `logsumexp`.
     if label_smoothing is not None:
         share = share_of_each_class(row, label_smoothing)
-        pull = share * softmax.sums["mass"] if "mass" in softmax.sums else label_smoothing
+        pull = times(share, softmax.sums["mass"]) if "mass" in softmax.sums else label_smoothing
         loss += times(share, softmax.sums["gap"]) + pull * softmax.log_total
     if z_loss is not None:
         loss += times(z_loss, logsumexp * logsumexp)
@@ -189,8 +201,7 @@ def _entropy_forward(row: Row, labels: Array) -> tuple[Array, _Softmax]:
 
 def _entropy_rule(tile: Tile, cotangent: Array, saved: _Softmax) -> dict[str, Array]:
     x = saved.logits(tile)
-    surprise = saved.log_total - _finite(x)
-    return {"logits": (cotangent / saved.total) * jnp.exp(x) * (surprise - saved.entropy)}
+    return {"logits": (cotangent / saved.total) * jnp.exp(x) * (-_finite(x) - saved.mean_drop)}
 
 
 def _finite(logits: Array) -> Array:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core.domains import BINARY_LABEL, CLASS_MASS, ROUNDING, Domain
-from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile
+from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile, unmasked
 from jaxloss._core.numerics import at_least, log1p_unit, reciprocal
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
+from jaxloss._losses.softmax import mass_of, poison_of_labels
 from jaxloss._pipeline import arguments
 from jaxloss._pipeline.loss import compute
 
@@ -39,6 +40,7 @@ def binary_cross_entropy(
     *,
     axis: Axis = None,
     where: Input | None = None,
+    axis_name: AxisName = None,
     **options: Unpack[Options],
 ) -> Array:
     """Binary cross-entropy on probabilities, as PaddlePaddle's `bce_loss`.
@@ -168,18 +170,25 @@ def categorical_cross_entropy(
     return compute(_CATEGORICAL, **locals())
 
 
-def _categorical_forward(probs: Array, labels: Array) -> Array:
-    return labels.astype(probs.dtype) * _surprise(probs)
+def _categorical_forward(row: Row) -> tuple[Array, Array]:
+    def summands(tile: Tile) -> dict[str, Array]:
+        y = mass_of(tile, tile["probs"])
+        return {"loss": unmasked(tile, y * _surprise(tile["probs"])), "mass": unmasked(tile, y)}
+
+    sums = row.sum(summands)
+    valid = poison_of_labels(row, sums["mass"])
+    return valid * sums["loss"], valid
 
 
-def _categorical_rule(probs: Array, labels: Array) -> Array:
-    return labels.astype(probs.dtype) * _surprise_slope(probs)
+def _categorical_rule(tile: Tile, cotangent: Array, valid: Array) -> dict[str, Array]:
+    probs = tile["probs"]
+    return {"probs": (valid * cotangent) * (mass_of(tile, probs) * _surprise_slope(probs))}
 
 
 _CATEGORICAL = Formula(
     _categorical_forward,
     _categorical_rule,
-    Term.SUM,
+    Term.ROW,
     {
         "probs": Operand(Role.ELEMENT, _CLASS_PROBABILITY),
         "labels": Operand(Role.ELEMENT, CLASS_MASS, hint="For indices use label_cross_entropy."),

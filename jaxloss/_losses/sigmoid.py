@@ -23,10 +23,11 @@ from jaxloss._core.numerics import (
     surprise_per_miss,
     times,
 )
-from jaxloss._core.options import Axis, Input, Options, explains_options
+from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._core.sparse_labels import Positives
 from jaxloss._pipeline.loss import compute
 
+_LEAST_SPARED = 1e-18  # Its square is still a normal number.
 _LOGITS_AND_LABELS = {
     "logits": Operand(Role.LOGITS),
     "labels": Operand(Role.ELEMENT, BINARY_LABEL),
@@ -44,6 +45,7 @@ def sigmoid_binary_cross_entropy(
     unjoined_lr_loss: bool = False,
     axis: Axis = None,
     where: Input | None = None,
+    axis_name: AxisName = None,
     **options: Unpack[Options],
 ) -> Array:
     """Binary cross-entropy of `sigmoid(logits)`, accurate at any logit.
@@ -88,7 +90,7 @@ def _sigmoid_forward(
         return _fold(logits).mixture(*_shares(labels.astype(logits.dtype), pos_weight, **variant))
     # With labels of 0 or 1 one softplus is left, at two thirds of the instructions.
     loss = _fold(jnp.where(labels, -logits, logits)).softplus()
-    return loss if pos_weight is None else jnp.where(labels, times(pos_weight, loss), loss)
+    return loss if pos_weight is None else times(jnp.where(labels, pos_weight, 1.0), loss)
 
 
 def _sigmoid_rule(
@@ -98,7 +100,11 @@ def _sigmoid_rule(
         up, down, _ = _shares(labels.astype(logits.dtype), pos_weight, **variant)
         return _fold(logits).mixture_slope(up, down)
     slope = _fold(jnp.where(labels, -logits, logits)).sigmoid()
-    return jnp.where(labels, -slope if pos_weight is None else -pos_weight * slope, slope)
+    return (
+        jnp.where(labels, -slope, slope)
+        if pos_weight is None
+        else jnp.where(labels, -pos_weight, 1.0) * slope
+    )
 
 
 def _shares(
@@ -116,7 +122,10 @@ def _shares(
         return yes - no, jnp.zeros_like(yes), yes - no
     if unjoined_lr_loss:  # -y x = y softplus(-x) - y softplus(x)
         return yes, no - yes, no
-    return (yes, no, 1.0) if pos_weight is None else (pos_weight * yes, no, pos_weight * yes + no)
+    if pos_weight is None:
+        return yes, no, 1.0
+    yes = times(yes, pos_weight)
+    return yes, no, yes + no
 
 
 SIGMOID = Formula(
@@ -142,6 +151,7 @@ def sigmoid_focal_loss(
     gamma: Input = 2.0,
     axis: Axis = None,
     where: Input | None = None,
+    axis_name: AxisName = None,
     **options: Unpack[Options],
 ) -> Array:
     """Sigmoid cross-entropy that turns away from easy examples.
@@ -229,6 +239,7 @@ def asymmetric_loss(
     margin: Input = 0.05,
     axis: Axis = None,
     where: Input | None = None,
+    axis_name: AxisName = None,
     **options: Unpack[Options],
 ) -> Array:
     """A focal loss for multi-label data, which turns away from easy negatives the most.
@@ -277,13 +288,13 @@ def _two_sides(
     positive = focus * surprise, -focus * growth
 
     # `1 - m` comes from `q`, which is exact where `p` is nearly 1.
-    m, spared = at_least(p - margin, 0.0), at_least(q + margin, 1e-18)
+    m, spared = at_least(p - margin, 0.0), at_least(q + margin, _LEAST_SPARED)
     inverse = reciprocal(spared)
     surprise = jnp.where(m < 0.5, log1p_unit(jnp.minimum(m * inverse, 2.0)), -jnp.log(spared))
-    surprise, share = (
-        jnp.where(margin == 0, x.softplus(), surprise),
-        jnp.where(margin == 0, 1.0, q * inverse),
-    )
+    # Without a margin, `q` can underflow. The product is 0, and there for its slope.
+    is_floored = (margin == 0) & (q < _LEAST_SPARED)
+    surprise = jnp.where(is_floored, x.distance - margin * inverse, surprise)
+    share = jnp.where(is_floored, 1.0, q * inverse)
     if isinstance(gamma_negative, int) and gamma_negative > 1:
         lower = power(m, gamma_negative - 1)
         focus, of_focus = lower * m, lower * surprise

@@ -12,7 +12,7 @@ from typing import NamedTuple, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core.domains import CLASS_MASS, FRACTION
+from jaxloss._core.domains import CLASS_MASS, FRACTION, is_mass
 from jaxloss._core.formula import (
     Formula,
     Operand,
@@ -23,7 +23,7 @@ from jaxloss._core.formula import (
     unmasked,
 )
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.numerics import at_least, log1p, times
+from jaxloss._core.numerics import at_least, log1p, poison, times
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._core.sparse_labels import SparseLabels
 from jaxloss._pipeline.loss import compute
@@ -81,22 +81,21 @@ def _dense_forward(row: Row, label_smoothing: Array | None = None) -> tuple[Arra
     share = None if label_smoothing is None else share_of_each_class(row, label_smoothing)
 
     def labels(tile: Tile) -> Array:
-        y = tile["labels"].astype(tile["logits"].dtype)
+        y = mass_of(tile, tile["logits"])
         if label_smoothing is not None and share is not None:
             y = y * (1.0 - label_smoothing) + share
-        return unmasked(tile, y * tile.get("class_weights", 1.0))
+        return unmasked(tile, times(y, tile["class_weights"]) if "class_weights" in tile else y)
 
     def summands(tile: Tile) -> dict[str, Array]:
         x, y = logits(tile), labels(tile)
-        # 1 at the peak and 0 in the tail. A step would count twice, or never, a logit that
-        # XLA computes anew for each sum and rounds differently.
-        peak = jnp.minimum(jnp.maximum(4.0 * x + 2.0, 0.0), 1.0)
-        return {"rest": jnp.exp(x) - peak, "peaks": peak, "mass": y, "gap": times(y, -x)}
+        found = apart_from_peak(x) | {"mass": y, "gap": times(y, -x)}
+        is_as_given = label_smoothing is None and "class_weights" not in tile
+        return found if is_as_given else found | {"given": unmasked(tile, mass_of(tile, x))}
 
     sums = row.sum(summands)
-    excess = at_least(sums["rest"] + (sums["peaks"] - 1.0), 0.0)
-    loss = sums["gap"] + sums["mass"] * log1p(excess)
-    return loss, _DenseSaved(logits, labels, sums["mass"], excess)
+    excess = excess_of(sums)
+    mass = sums["mass"] * poison_of_labels(row, sums.get("given", sums["mass"]))
+    return sums["gap"] + mass * log1p(excess), _DenseSaved(logits, labels, mass, excess)
 
 
 def _dense_rule(tile: Tile, cotangent: Array, saved: _DenseSaved) -> dict[str, Array]:
@@ -119,6 +118,30 @@ _DENSE = Formula(
     }
     | WEIGHTS_AND_SMOOTHING,
 )
+
+
+def apart_from_peak(logits: Array) -> dict[str, Array]:
+    """The summands for `excess_of`, from logits whose maximum is 0."""
+    # 1 at the peak and 0 in the tail. A step would count twice, or never, a logit that
+    # XLA computes anew for each sum and rounds differently.
+    peak = jnp.minimum(jnp.maximum(4.0 * logits + 2.0, 0.0), 1.0)
+    return {"tail": jnp.exp(logits) - peak, "peaks": peak}
+
+
+def excess_of(sums: dict[str, Array]) -> Array:
+    """The sum of the exponentials, less the peak's 1."""
+    return at_least(sums["tail"] + (sums["peaks"] - 1.0), 0.0)
+
+
+def mass_of(tile: Tile, like: Array) -> Array:
+    """A tile's labels, less what rounding has left below 0."""
+    return at_least(tile["labels"].astype(like.dtype), 0.0)
+
+
+def poison_of_labels(row: Row, mass: Array) -> Array:
+    """NaN if a label is too far below 0 in a row whose `mass_of` sums to `mass`, or else 1."""
+    found = row.max(lambda tile: {"lack": unmasked(tile, -tile["labels"].astype(mass.dtype))})
+    return poison(is_mass(-found["lack"], mass), mass)
 
 
 def share_of_each_class(row: Row, smoothing: Array) -> Array:

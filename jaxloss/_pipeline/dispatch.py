@@ -88,7 +88,7 @@ def target_of(platform: str, context: Any) -> Target:
 
 def _lower(platform: str, context: Any, *values: Any, job: Job, **parameters: Any) -> Any:
     run = partial(_run, target_of(platform, context), job=job, **parameters)
-    if any(any(type_.sharding.spec) for type_ in context.avals_in):
+    if any(any(type_.sharding.spec.partitions) for type_ in context.avals_in):
         # Only a `vmap` over an explicit mesh axis leaves a split here. Backends do not see it.
         shardings = [type_.sharding for type_ in context.avals_out]
         axes = shardings[0].mesh.explicit_axes

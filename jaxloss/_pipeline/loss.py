@@ -15,6 +15,7 @@ from jaxloss._core.numerics import times
 from jaxloss._pipeline import arguments, dispatch, reduction, shapes, sharding, validity
 from jaxloss._pipeline.arguments import Request
 from jaxloss._pipeline.forward_mode import with_forward_mode
+from jaxloss._pipeline.primitives import arithmetic_of
 from jaxloss._pipeline.sharding import Layout
 from jaxloss._pipeline.vmap_first import vmap_first
 
@@ -63,11 +64,10 @@ def _with_rule(
     """
     evaluate = partial(sharding.evaluate, job, layout)
     gradients = {name: array.dtype for name, array in moving.items() if name != "cotangent"}
-    early, factor_moves = (
-        _writes_gradients_early(job, fixed | moving, gradients),
-        "cotangent" in moving,
-    )
+    early = _writes_gradients_early(job, layout, fixed | moving, gradients)
+    factor_moves = "cotangent" in moving
 
+    @arithmetic_of(job)
     def forward(moving: Operands, fixed: Operands, early: bool = early) -> tuple[tuple, tuple]:
         operands = fixed | moving
         found = evaluate(operands, job.values | gradients if early else job.values)
@@ -75,6 +75,7 @@ def _with_rule(
         results = times(factor, total), {name: found.pop(name) for name in job.statistics}
         return results, (found if early else operands, factor, total if factor_moves else None)
 
+    @arithmetic_of(job)
     def backward(residuals: tuple, cotangents: tuple) -> tuple[Operands, None]:
         (saved, factor, total), cotangent = residuals, cotangents[0]
         if early:
@@ -90,13 +91,17 @@ def _with_rule(
     return loss(moving, fixed)
 
 
-def _writes_gradients_early(job: Job, operands: Operands, gradients: Mapping[str, Any]) -> bool:
+def _writes_gradients_early(
+    job: Job, layout: Layout, operands: Operands, gradients: Mapping[str, Any]
+) -> bool:
     """Whether the forward pass also computes the gradients, for the backward pass to scale.
 
     That spares a kernel a second read of the logits, and `LinearLogits` a fourth matmul. It
     takes a scalar loss. A float16 gradient would underflow before loss scaling could lift it.
     """
     is_scalar = job.result_type(LOSS, job.dtype, operands).size == 1
+    # A ring adds up the gradients of all its devices, so they must share their cotangent.
+    is_scalar &= not set(layout.ring) & set(layout.kept(job))
     has_range = all(jnp.finfo(dtype).nexp >= 8 for dtype in gradients.values())
     return job.formula.takes_logits and is_scalar and has_range
 

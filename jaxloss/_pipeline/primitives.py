@@ -1,6 +1,7 @@
 """What the package's JAX primitives have in common."""
 
-from collections.abc import Callable, Container, Sequence
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,9 +37,14 @@ def define(name: str, result_types: Callable[..., list], batch: Callable[..., tu
     return primitive
 
 
-def arithmetic_of(job: Job) -> Any:
-    """For lowering, when the user's `with jax.enable_x64()` may have ended. Mosaic needs it off."""
-    return jax.enable_x64(job.dtype == "float64")
+@contextlib.contextmanager
+def arithmetic_of(job: Job) -> Iterator[None]:
+    """For rules and lowering, when the user's `with jax.enable_x64()` may have ended.
+
+    Mosaic needs it off.
+    """
+    with jax.enable_x64(job.dtype == "float64"):
+        yield
 
 
 def is_moving(tangent: Any) -> bool:

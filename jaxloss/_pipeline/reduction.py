@@ -1,5 +1,7 @@
 """What each reduction divides by."""
 
+import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax import Array, lax
 from jaxloss._core import mesh
 from jaxloss._core.formula import Role, Term, unmasked
 from jaxloss._core.job import INDICES, VALUES, Job, Operands, Shape, masked
-from jaxloss._core.numerics import at_least
+from jaxloss._core.numerics import at_least, times
 from jaxloss._pipeline.sharding import Layout
 
 
@@ -35,6 +37,13 @@ def factor(
     if reduction == "batchmean":
         return one / _as_float(batch, job)
 
+    if layout.ring:  # This device's examples meet the classes of the whole ring.
+        gather = partial(lax.all_gather, axis_name=layout.ring, axis=len(shape) - 1, tiled=True)
+        masks = sorted(layout.per_class & {"weights", "where"})
+        operands = operands | {name: gather(operands[name]) for name in masks}
+        shape = (*shape[:-1], mesh.whole_size(shape[-1], layout.ring))
+        classes = tuple(name for name in layout.axes[-1] if name not in layout.ring)
+        layout = Layout((*layout.axes[:-1], classes))
     is_elementwise = job.formula.term is Term.ELEMENT
     axes = [axis for axis in job.sum_axes if is_elementwise or axis != job.class_axis]
     weights = one if reduction == "mean" else _term_weights(one, job, operands)
@@ -58,11 +67,10 @@ def _term_weights(one: Array, job: Job, operands: Operands) -> Array:
     elif VALUES in operands:
         each = mesh.pick_each(class_weights, operands[INDICES], job.class_shards)
         used = (operands[INDICES] >= 0) & (each != 0) & operands.get("where", True)
-        values = jnp.where(used, operands[VALUES].astype(job.dtype), 0.0)
-        of_label = (each * at_least(values, 0.0)).sum(-1, keepdims=True)
+        of_label = times(jnp.where(used, operands[VALUES], 0.0), each).sum(-1, keepdims=True)
     else:
         labels = at_least(masked(operands["labels"].astype(job.dtype), operands), 0.0)
-        of_label = (class_weights * labels).sum(job.class_axis, keepdims=True)
+        of_label = times(labels, class_weights).sum(job.class_axis, keepdims=True)
         of_label = lax.psum(of_label, job.class_shards)
     # Both factors are masked, so that NaN in one cannot reach the other's gradient.
     keep = operands.get("where", True)
@@ -73,11 +81,9 @@ def _sum_of_broadcast(
     array: Array, shape: Shape, axes: list[int], job: Job, layout: Layout
 ) -> Array:
     """The sum over `axes` and over all devices of `array`, as if it had `shape`."""
-    own = [axis for axis in axes if array.shape[axis] == shape[axis]]
-    total = lax.psum(array.sum(own, keepdims=True), layout.shards(own))
-    for axis in set(axes) - set(own):
-        total *= _as_float(mesh.whole_size(shape[axis], layout.shards([axis])), job)
-    return total
+    total = mesh.sum_over(array.sum(axes, keepdims=True), layout.shards(axes))
+    repeats = math.prod(shape[axis] for axis in axes if array.shape[axis] != shape[axis])
+    return total * _as_float(repeats, job)
 
 
 def _as_float(count: Any, job: Job) -> Array:

@@ -18,6 +18,9 @@ from jaxloss._core.mesh import as_shards, whole_size
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._pipeline.arguments import Request, arithmetic_dtype, floats, real, scalar
 
+# A cap of infinity, or one whose reciprocal underflows, means none. This one acts as none.
+_HIGHEST_CAP = 2.0**60
+
 
 def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
     formula = request.formula
@@ -31,10 +34,10 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
             operands[name] = view.with_rank(scalar(name, value))
         elif name == "where":
             operands |= view.mask(real(name, value))
-        elif operand is None:
+        elif operand is None or operand.role is Role.TERM:
             operands[name] = view.per_term(name, real(name, value))
         elif operand.role is Role.LOGITS and isinstance(value, LinearLogits):
-            operands |= view.linear(name, value)
+            operands |= view.linear(name, value, operand.hint)
         elif name == "labels" and operand.role is Role.ELEMENT and isinstance(value, sparse):
             operands |= view.sparse(value)
         elif operand.role is Role.CLASS:
@@ -64,6 +67,8 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         # With x64 enabled, Python scalars and lists of ints arrive in 64 bits.
         if name not in exact and value.itemsize > dtype.itemsize:
             operands[name] = value.astype(dtype)
+        if name.endswith(".softcap"):
+            operands[name] = jnp.minimum(value.astype(dtype), _HIGHEST_CAP)
     # Read now: a backend is traced later, outside the user's `with` block.
     precision = jax.config.jax_default_matmul_precision
     job = Job(
@@ -83,7 +88,10 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
 def batch_size(request: Request, arrays: dict[str, Any]) -> Any:
     """What "batchmean" divides by."""
     name = request.formula.predictions
-    return whole_size((*_shape(name, arrays[name]), 1)[0], as_shards(request.ring_name))
+    shape = _shape(name, arrays[name])
+    is_class_axis = (_View(request, shape).class_axes or (-1,))[0] == -len(shape)
+    shards = as_shards(request.ring_name) + as_shards(request.axis_name) * is_class_axis
+    return whole_size((*shape, 1)[0], shards)
 
 
 def _shape(name: str, predictions: Any) -> Shape:
@@ -107,10 +115,10 @@ class _View:
         # Like NumPy, take the last axis of a scalar to be no axis.
         is_scalar = self._is_elementwise and not shape and request.axis == -1
         self.axes = () if is_scalar else _axes(request.axis, len(shape))
-        self._class_axes = () if self._is_elementwise else self.axes
-        self._terms = tuple(shape[a] for a in range(-len(shape), 0) if a not in self._class_axes)
+        self.class_axes = () if self._is_elementwise else self.axes
+        self._terms = tuple(shape[a] for a in range(-len(shape), 0) if a not in self.class_axes)
         # One class axis stays where it is. Several, or none, become one at the end.
-        self.class_axis = self._class_axes[0] if len(self._class_axes) == 1 else -1
+        self.class_axis = self.class_axes[0] if len(self.class_axes) == 1 else -1
         self.rank = len(self._terms) + (not self._is_elementwise)
 
     def with_rank(self, array: Array) -> Array:
@@ -125,8 +133,8 @@ class _View:
         self._require_shape(name, array.shape, operand.hint or hint)
         return self._with_one_class_axis(array)
 
-    def linear(self, name: str, layer: LinearLogits) -> Operands:
-        self._require_shape(name, _shape(name, layer), "")
+    def linear(self, name: str, layer: LinearLogits, hint: str) -> Operands:
+        self._require_shape(name, _shape(name, layer), hint)
         kernel = floats("kernel", layer.kernel)
         parts = {
             "features": floats("features", layer.features),
@@ -142,17 +150,20 @@ class _View:
     def per_term(self, name: str, array: Array) -> Array:
         """A scalar, or an array of the terms' rank whose size-1 axes broadcast."""
         if self._keeps_class_axes(array):
-            array = array.squeeze(self._class_axes)
+            array = array.squeeze(self.class_axes)
         array = _broadcastable(name, array, self._terms)
         return array if self._is_elementwise else jnp.expand_dims(array, self.class_axis)
 
     def mask(self, array: Array) -> Operands:
-        has_class_axes = self._class_axes and array.ndim == len(self.shape)
+        has_class_axes = self.class_axes and array.ndim == len(self.shape)
         # With split classes, a class axis of size 1 may be this device's share of more.
         if not has_class_axes or (self._keeps_class_axes(array) and not self._request.axis_name):
-            return {"where": self.per_term("where", array)}
+            where = self.per_term("where", array)
+            if self._request.formula.optax_masks_classes and not has_class_axes:
+                self._require_one_reading(array.shape)
+            return {"where": where}
         shape = list(_broadcastable("where", array, self.shape).shape)
-        for axis in self._class_axes:
+        for axis in self.class_axes:
             shape[axis] = self.shape[axis]
         return {"class_mask": self._with_one_class_axis(jnp.broadcast_to(array, shape))}
 
@@ -161,7 +172,7 @@ class _View:
             return _broadcastable(name, array, self.shape)
         if self._request.formula.term is not Term.ROW:
             return self._scalar_or_last_axis(name, array)
-        given = tuple(self.shape[axis] for axis in self._class_axes)
+        given = tuple(self.shape[axis] for axis in self.class_axes)
         if array.shape not in (given, (math.prod(given),)):
             raise ValueError(
                 f"{name} must have one value for each class, shape {given}, "
@@ -173,20 +184,20 @@ class _View:
     def class_indices(self, name: str, value: Any, hint: str) -> Array:
         array = _indices(name, value, hint)
         if array.shape != self._terms and self._keeps_class_axes(array):
-            array = array.squeeze(self._class_axes)
+            array = array.squeeze(self.class_axes)
         if array.shape not in (self._terms, (*self._terms, 1)):
             raise ValueError(
                 f"{name} must have shape {self._terms}, one index for each example of the "
                 f"predictions {self.shape} with the classes on axis={self._request.axis}, but "
                 f"has shape {jnp.shape(value)}. For channels first, pass axis=1. {hint}"
             )
-        if any(self.shape[axis] == 0 for axis in self._class_axes):
+        if any(self.shape[axis] == 0 for axis in self.class_axes):
             raise ValueError(f"The predictions have no class to index: shape {self.shape}.")
         return jnp.expand_dims(array.reshape(self._terms), self.class_axis)
 
     def sparse(self, labels: Positives | SparseLabels) -> Operands:
         kind = type(labels).__name__
-        if not self.shape or self._class_axes not in ((), (-1,)):
+        if not self.shape or self.class_axes not in ((), (-1,)):
             raise ValueError(f"{kind} need logits with a class axis, and it must be the last.")
         indices = _indices(f"{kind}.indices", labels.indices, "Pass dense labels as they are.")
         if indices.shape[:-1] != self.shape[:-1] or indices.ndim == 0 or indices.dtype == jnp.bool_:
@@ -205,7 +216,7 @@ class _View:
                 )
         padding = [(0, 0)] * (indices.ndim - 1) + [(0, 1)]  # Backends expect a slot or more.
         return {
-            k: v if v.shape[-1] else jnp.pad(v.astype(int), padding, constant_values=-1)
+            k: v if v.shape[-1] != 0 else jnp.pad(v.astype(int), padding, constant_values=-1)
             for k, v in parts.items()
         }
 
@@ -216,8 +227,23 @@ class _View:
                 f"{hint}".strip()
             )
 
+    def _require_one_reading(self, mask: Shape) -> None:
+        """Optax lines a mask up with the last axes, and we with those of the examples."""
+        axes = range(-len(self.shape), 0)
+        readings = [axis for axis in axes if axis not in self.class_axes], axes[-len(mask) :]
+        moved = [
+            (size, b) for size, a, b in zip(mask, *readings, strict=False) if a != b and size != 1
+        ]
+        if moved and all(size == self.shape[axis] for size, axis in moved):
+            ours, optax = (", ".join(":" if a in on else "None" for a in axes) for on in readings)
+            raise ValueError(
+                f"where has shape {mask}, which is ambiguous for predictions of shape "
+                f"{self.shape}. Write where[{ours}] to mask examples, or where[{optax}] to mask "
+                "classes as Optax does."
+            )
+
     def _keeps_class_axes(self, array: Array) -> bool:
-        return array.ndim == len(self.shape) and all(array.shape[a] == 1 for a in self._class_axes)
+        return array.ndim == len(self.shape) and all(array.shape[a] == 1 for a in self.class_axes)
 
     def _scalar_or_last_axis(self, name: str, array: Array) -> Array:
         one_a_class = array.shape[-1:] == self.shape[-1:] and math.prod(array.shape[:-1]) == 1
@@ -229,10 +255,10 @@ class _View:
         return self.with_rank(array.reshape(()) if array.size == 1 else array)
 
     def _with_one_class_axis(self, array: Array) -> Array:
-        count = len(self._class_axes)
+        count = len(self.class_axes)
         if count == 1 or self._is_elementwise:
             return array
-        array = jnp.moveaxis(array, self._class_axes, range(-count, 0))
+        array = jnp.moveaxis(array, self.class_axes, range(-count, 0))
         examples = array.shape[: array.ndim - count]
         return array.reshape(*examples, math.prod(array.shape[len(examples) :]))
 

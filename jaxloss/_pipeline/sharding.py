@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxloss._core import mesh
+from jaxloss._core.formula import Role
 from jaxloss._core.job import INDICES, Job, Operands, Wanted, axes_of, linear_sides
 from jaxloss._pipeline import dispatch
 from jaxloss._pipeline.arguments import Request
@@ -22,6 +23,8 @@ class Layout:
     """For each axis of the predictions, the mesh axes that it is split over."""
 
     axes: tuple[mesh.Shards, ...]
+    # The operands that run along the last axis. A shard's shape cannot tell: it may be 1.
+    per_class: frozenset[str] = frozenset()
 
     def shards(self, axes: Iterable[int]) -> mesh.Shards:
         return tuple(dict.fromkeys(name for axis in axes for name in self.axes[axis]))
@@ -31,6 +34,10 @@ class Layout:
         """The mesh axes that split both the examples and the classes."""
         examples = self.shards(range(len(self.axes) - 1))
         return tuple(name for name in self.shards([-1] if self.axes else []) if name in examples)
+
+    def kept(self, job: Job) -> mesh.Shards:
+        """The mesh axes that split the reduced loss."""
+        return self.shards(axis for axis in range(-len(self.axes), 0) if axis not in job.sum_axes)
 
 
 def on_each_shard(
@@ -43,12 +50,12 @@ def on_each_shard(
     rank, devices = len(job.shape(operands)), _mesh_of(operands.values())
     made = _layout(job, operands, devices)
     given = _given_layout(request, job, operands)
-    layout = Layout(tuple(map(tuple.__add__, given.axes, made.axes)))
+    per_class = given.per_class | {k for k, v in operands.items() if -1 in axes_of(k, v)}
+    layout = Layout(tuple(map(tuple.__add__, given.axes, made.axes)), per_class)
     if job.by_row:
         job = dataclasses.replace(job, class_shards=layout.axes[job.class_axis])
-    kept = [axis for axis in range(-rank, 0) if axis not in job.sum_axes]
     # A formula that takes a `Row` has summed over its classes already.
-    done = layout.shards(kept) + job.class_shards
+    done = layout.kept(job) + job.class_shards
     summed = tuple(name for name in layout.shards(job.sum_axes) if name not in done)
     used = made.shards(range(rank))
 
@@ -93,10 +100,12 @@ def _given_layout(request: Request, job: Job, operands: Operands) -> Layout:
     """What the user says of a `shard_map` that is around the call."""
     axes: list[mesh.Shards] = [()] * len(job.shape(operands))
     if request.ring_name is not None:
-        axes = [mesh.as_shards(request.ring_name)] * 2
+        per_class = {k for k in operands if k.endswith(".kernel") or job.role(k) is Role.CLASS}
+        return Layout((mesh.as_shards(request.ring_name),) * 2, frozenset(per_class))
     if classes := mesh.as_shards(request.axis_name):
-        predictions = [v for k, v in operands.items() if k.startswith(job.formula.predictions)]
-        if not set(classes) <= mesh.varying_axes(*predictions):
+        name = job.formula.predictions
+        predictions = operands[name if name in operands else f"{name}.kernel"]
+        if not axes or not set(classes) <= mesh.varying_axes(predictions):
             raise mesh.not_split_error(request.axis_name, "the predictions", "the class axis")
         axes[job.class_axis] = classes
     return Layout(tuple(axes))
@@ -118,7 +127,7 @@ def _layout(job: Job, operands: Operands, devices: AbstractMesh) -> Layout:
             axes[axis] += (name,)
 
     for name in sorted(operands, key=lambda name: (name != job.lead(operands), "." not in name)):
-        spec = jax.typeof(operands[name]).sharding.spec
+        spec = jax.typeof(operands[name]).sharding.spec.partitions
         for axis, names in zip(axes_of(name, operands[name]), spec, strict=False):
             if axis is not None and not axes[axis]:
                 for mesh_axis in mesh.as_shards(names):
@@ -163,15 +172,16 @@ def evaluate(job: Job, layout: Layout, operands: Operands, wanted: Wanted) -> Op
     """
     if not layout.ring:
         return dispatch.evaluate(job, operands, wanted)
-    count = lax.axis_size(layout.ring)
+    # `ppermute` takes names in the mesh's order. Any lap will do: a block says where it starts.
+    names = (*jax.sharding.get_abstract_mesh().axis_names, *layout.ring)
+    ring, count = tuple(sorted(layout.ring, key=names.index)), lax.axis_size(layout.ring)
     onward = [(device, (device + 1) % count) for device in range(count)]
-    travels = {name for name, value in operands.items() if -1 in axes_of(name, value)}
-    travels |= {"first", *(f"{side}.kernel" for side in linear_sides(operands))}
+    travels = layout.per_class | {"first"}
     home = mesh.first_index(job.shape(operands)[-1], layout.axes[-1])
 
     def pass_on(arrays: Operands) -> Operands:
         moved = {name: value for name, value in arrays.items() if name in travels}
-        return arrays | lax.ppermute(moved, layout.ring, onward)
+        return arrays | lax.ppermute(moved, ring, onward)
 
     def step(carried: tuple[Operands, Operands], _: None) -> tuple[tuple[Operands, Operands], None]:
         block, sums = carried

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._core import mesh
-from jaxloss._core.domains import Domain
+from jaxloss._core.domains import CLASS_MASS, Domain, is_mass
 from jaxloss._core.formula import Role
-from jaxloss._core.job import INDICES, VALUES, Job, Operands
+from jaxloss._core.job import INDICES, VALUES, Job, Operands, linear_sides
+from jaxloss._core.numerics import at_least
 from jaxloss._pipeline.sharding import Layout
 
 # For each message: whether it applies, and an offending value to put into it.
@@ -39,14 +40,18 @@ def screen(
         operands[name] = operands[name] & keep if name in operands else keep
 
     def any_class(flags: Array) -> Array:
-        return lax.psum(flags.any(axis, keepdims=True).astype(jnp.int32), class_shards) > 0
+        return mesh.sum_over(flags.any(axis, keepdims=True).astype(jnp.int32), class_shards) > 0
 
-    for name in {"where", "class_mask"} & operands.keys():
+    for name in sorted({"where", "class_mask"} & operands.keys()):
         if (mask := operands[name]).dtype != jnp.bool_:
             mask = lax.stop_gradient(mask).astype(jnp.float32)
             valid, operands[name] = _MASK.contains(mask), mask != 0
             findings[_MASK.message("where")] = _find(~valid, mask)
-            narrow("valid", valid if name == "where" else ~any_class(~valid))
+            # A layer's terms are summed over the classes, and must not get a flag each.
+            is_of_row = name == "class_mask" or (
+                linear_sides(operands) and name in layout.per_class
+            )
+            narrow("valid", ~any_class(~valid) if is_of_row else valid)
     if "class_mask" in operands:
         narrow("where", any_class(operands["class_mask"]))
 
@@ -68,21 +73,29 @@ def screen(
             findings[_ON_A_MASKED_CLASS] = _find(valid & ~counts & keep, given)
             narrow("valid", counts)
 
-    if VALUES in operands and (domain := job.domain("labels")):
-        values, used = lax.stop_gradient(operands[VALUES]).astype(job.dtype), operands[INDICES] >= 0
+    if VALUES in operands:
+        values, used = operands[VALUES].astype(job.dtype), operands[INDICES] >= 0
+        operands[VALUES], values = at_least(values, 0.0), lax.stop_gradient(values)
         if "class_mask" in operands:
             used &= mesh.pick_each(operands["class_mask"], operands[INDICES], class_shards)
-        invalid = ~domain.contains(values) & used & operands.get("where", True)
-        findings[domain.message("SparseLabels.values")] = _find(invalid, values)
+        invalid = _lacks_mass(values, used, axis, ()) & operands.get("where", True)
+        findings[CLASS_MASS.message("SparseLabels.values")] = _find(invalid, values)
         narrow("valid", ~invalid.any(axis, keepdims=True))
 
     keep = operands.get("where", True) & operands.get("class_mask", True)
     for name, value in operands.items():
         if (domain := job.domain(name)) and value.dtype != jnp.bool_:
             value = lax.stop_gradient(value).astype(job.dtype)
-            title = name.rpartition(".")[2]
-            findings[domain.message(title)] = _find(~domain.contains(value) & keep, value)
+            invalid = ~domain.contains(value) & keep
+            if domain is CLASS_MASS:
+                invalid = _lacks_mass(value, keep, axis, class_shards)
+            findings[domain.message(name.rpartition(".")[2])] = _find(invalid, value)
     return operands, findings
+
+
+def _lacks_mass(labels: Array, used: Any, axis: int, shards: mesh.Shards) -> Array:
+    positive = jnp.where(used & (labels > 0), labels, 0.0).sum(axis, keepdims=True)
+    return ~is_mass(labels, mesh.sum_over(positive, shards)) & used
 
 
 def _index_domain(job: Job, name: str, classes: Any) -> tuple[str, Domain]:

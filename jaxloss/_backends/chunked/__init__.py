@@ -23,6 +23,8 @@ _BLOCK_BYTES, _CPU_BLOCK_BYTES = 256 * 2**20, 8 * 2**20
 _ROWS_BYTES, _CPU_ROWS_BYTES = 1200 * 2**20, 256 * 2**20
 _PIECE = 2**24  # How many float32 products an accelerator builds beside a block's stored values.
 _MIN_FACTORED = 2**22  # With fewer logits, its many small steps cost more than they save.
+# Matmul precisions that lack the range for exponentials before they are normalised.
+_NARROW_RANGE = ("F16", "ANY_F8")
 _UNIT = 128  # A round number of examples spares the matmuls from padding.
 
 
@@ -54,6 +56,8 @@ def _is_worth_factoring(job: Job, operands: Operands, wanted: Wanted, target: Ta
     if not (target.platform and job.by_row) or not all(isinstance(size, int) for size in shape):
         return False
     if math.prod(shape) < _MIN_FACTORED or factored.unsupported(job, operands):
+        return False
+    if str(job.matmul_precision).startswith(_NARROW_RANGE):
         return False
     return wanted == factored.written(operands, wanted)
 
@@ -106,8 +110,9 @@ def _block(
         asked = {name: dtype for name, dtype in asked.items() if name not in layer.names}
         asked |= {side: layer.gradient_dtype} if layer.wanted else {}
     found = dense(job, operands, asked)
-    for side in layers.keys() & found.keys():
-        found |= layers[side].gradients(found.pop(side))
+    for side, layer in layers.items():
+        if side in found:
+            found |= layer.gradients(found.pop(side))
     return found
 
 
@@ -115,8 +120,8 @@ class _Layer:
     """One block of one `LinearLogits`: its logits, and the way back from their gradient."""
 
     def __init__(self, job: Job, side: str, operands: Operands, wanted: Wanted, target: Target):
-        self.names = {name for name in operands if name.startswith(f"{side}.")}
-        self.wanted = {name: wanted[name] for name in self.names & wanted.keys()}
+        self.names = [name for name in operands if name.startswith(f"{side}.")]
+        self.wanted = {name: wanted[name] for name in self.names if name in wanted}
         self._job, self._side = job, side
         self._features, (self._kernel,) = operands[f"{side}.features"], operands[f"{side}.kernel"]
         # A CPU lacks some batched products in bfloat16, and plain code must run anywhere.
@@ -124,7 +129,8 @@ class _Layer:
         self._dtype = job.dtype if is_widened else _matmul_dtype(job, operands, side)
         small = {
             name.partition(".")[2]: job.decoded(name, operands[name].astype(job.dtype))
-            for name in self.names - {f"{side}.features", f"{side}.kernel"}
+            for name in self.names
+            if not name.endswith((".features", ".kernel"))
         }
         products = self._contract("bd,dc->bc", self._features, self._kernel, job.dtype)
         self.logits, self._pull_back = jax.vjp(lambda p, small: finish(p, **small), products, small)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloss._backends.chunked import entropy
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Row, Tile, logits_of
 from jaxloss._core.job import LOSS, Job, Operands, Wanted, layer_parts, weighed
@@ -44,7 +45,24 @@ class Epilogue:
         one = jnp.ones((1, 1), self.job.dtype)
         tile = {name: one > 0 if name == "class_mask" else one for name in self.names}
         names = list(jax.eval_shape(lambda: self.apply(one, tile, one > 0))[1])
-        return names + ["prediction"] * ("prediction" in self.job.statistics and "peak" in names)
+        if "prediction" in self.job.statistics and "peak" in names:
+            names.append("prediction")
+        return names + list(entropy.SWEPT) * self._has_entropy
+
+    def sum_types(self, *shape: int) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: jax.ShapeDtypeStruct(shape, jnp.int32 if name == "prediction" else self.job.dtype)
+            for name in self.sum_names()
+        }
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The inputs that a row formula takes by name. Under `vmap` each example has its own."""
+        return tuple(k for k in (*self.per_example, *self.scalars) if not self.job.in_tile(k))
+
+    @property
+    def _has_entropy(self) -> bool:
+        return "entropy" in self.job.statistics
 
     def apply(
         self, products: Array, tile: Operands, hits: Array, tanh: Callable = jnp.tanh
@@ -54,8 +72,10 @@ class Epilogue:
         tile = tile | {"logits": logits, "labels": hits}
         if self.job.by_row:
             row = _TileRow(self.job, tile, self.classes)
-            _, saved = self.job.row_forward(row, {k: tile[k] for k in ("labels", *self.scalars)})
-            stored, summands = saved.others(tile), row.summands | {"peak": logits_of(tile)}
+            _, saved = self.job.row_forward(row, {k: tile[k] for k in ("labels", *self.options)})
+            stored = saved.others(tile)
+            summands = {k: v for k, v in row.summands.items() if k not in entropy.ASKED}
+            summands["peak"] = logits_of(tile)
         else:
             stored = self.job.element_gradient(tile | {"cotangent": jnp.ones((), self.job.dtype)})
             summands = {LOSS: weighed(self.job.element_terms(tile), tile)}

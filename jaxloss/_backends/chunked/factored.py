@@ -30,6 +30,8 @@ def unsupported(job: Job, operands: Operands) -> str | None:
         return "an array with a value for each logit"
     if job.by_row and {"label_smoothing", "logits.softcap"} <= operands.keys():
         return "label_smoothing together with softcap"
+    if job.class_shards and job.shape(operands)[-1] == 1:
+        return "a single class on each device"
     return None
 
 
@@ -75,7 +77,7 @@ def _some_classes(
         asked["logits.features"] = job.dtype
     if smooths := job.by_row and "label_smoothing" in operands and asked.keys() & set(_LAYER):
         whole[SMOOTHING] = jnp.zeros_like(features[:, :1], job.dtype)
-        asked |= dict.fromkeys([*asked.keys() & set(_LAYER), SMOOTHING], job.dtype)
+        asked |= dict.fromkeys([*(k for k in asked if k in _LAYER), SMOOTHING], job.dtype)
 
     matrix = matmuls.matrix(operands["logits.kernel"][0], depth, width)
     most = _block_size(matmuls, budget, per_logit * width, matrix, operands, asked)
@@ -83,7 +85,7 @@ def _some_classes(
     stops = not matmuls.skips_examples
     found = walk.over_examples(block, most, matmuls.unit(depth), stops, job, whole, asked)
 
-    found |= {k: found[k][tuple(map(slice, operands[k].shape))] for k in found.keys() & set(_LAYER)}
+    found |= {k: found[k][tuple(map(slice, operands[k].shape))] for k in found if k in _LAYER}
     features = features.astype(job.dtype)
     scale = operands["logits.scale"].astype(job.dtype) if "logits.scale" in operands else 1.0
     if smooths:
@@ -121,9 +123,10 @@ def _smoothed(
     """Smoothing takes `shares * class weights` off the logits' gradient: a matrix of rank 1."""
     kernel = operands["logits.kernel"].astype(job.dtype)
     tile = {
-        k: job.decoded(k, operands[k]) for k in operands.keys() & {"class_weights", "class_mask"}
+        k: job.decoded(k, v) for k, v in operands.items() if k in ("class_weights", "class_mask")
     }
-    spread = class_weights_of(tile | {"logits": kernel[:, 0]})
+    # Without smoothing, an infinite weight on a class that never occurs is harmless.
+    spread = jnp.where((shares != 0).any(), class_weights_of(tile | {"logits": kernel[:, 0]}), 0.0)
     corrections = {
         "logits.features": shares * (kernel * spread[:, None]).sum(2),
         "logits.kernel": (shares * features).sum(0)[None, :, None] * spread[:, None],

@@ -7,6 +7,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._backends.chunked import entropy
 from jaxloss._backends.chunked.epilogue import Epilogue, Matmuls, cap_slope
 from jaxloss._core import mesh
 from jaxloss._core.formula import Row, Tile
@@ -81,11 +82,12 @@ def evaluate(
             job, features, partial(matmuls.columns, matrix), small, labels, classes
         )
         inputs, arrays = _sweep_rows(matmuls, epilogue, inputs, types, label_tile["logits"], keep)
-        totals = _totals(epilogue, arrays)
-        row = _SweptRow(
-            label_tile, inputs["shift"][:, None], totals, mesh.whole_size(classes, job.class_shards)
-        )
-        terms, saved = job.row_forward(row, {k: small[k] for k in scalars} | {"labels": labels})
+        totals, shift = _totals(epilogue, arrays), inputs["shift"][:, None]
+        if "drop" in totals:
+            totals |= entropy.with_label(totals, label_tile["logits"], shift)
+        row = _SweptRow(label_tile, shift, totals, mesh.whole_size(classes, job.class_shards))
+        options = {name: small[name] for name in epilogue.options if name in small}
+        terms, saved = job.row_forward(row, options | {"labels": labels})
         found = job.row_results(terms, saved, outside)
         found[SMOOTHING] = masked(factor * (0.0 if saved.share is None else saved.share), outside)
         # The label's entry is stored relative to the others' factor, which must not vanish.
@@ -169,12 +171,15 @@ def _peak(arrays: Operands, shards: mesh.Shards) -> Array:
 def _totals(epilogue: Epilogue, parts: Operands) -> Operands:
     """Each example's sums, from their parts."""
     shards = epilogue.job.class_shards
+    if "drop" in parts:
+        parts = parts | entropy.about(_peak(parts, shards)[None], parts)
     found = {name: lax.psum(parts[name].sum(0), shards) for name in epilogue.sum_names()}
+    if "peak" in found:
+        found["peak"] = _peak(parts, shards)
     if "prediction" in found:
-        columns = parts["prediction"].astype(jnp.int32) + mesh.first_index(epilogue.classes, shards)
-        is_lower = parts["peak"] < _peak(parts, shards)[None]
-        first = jnp.where(is_lower, 2**31 - 1, columns).min(0)
-        found["prediction"] = lax.pmin(first, shards) if shards else first
+        columns = parts["prediction"] + mesh.first_index(epilogue.classes, shards)
+        first = jnp.where(parts["peak"] < found["peak"][None], 2**31 - 1, columns).min(0)
+        found["prediction"] = lax.pmin(first, shards)
     return {name: total[:, None] for name, total in found.items()}
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from jaxloss._backends.chunked import entropy
 from jaxloss._backends.chunked.epilogue import Epilogue, StoringMatmuls
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Operands, Wanted
@@ -76,10 +77,7 @@ class PlainMatmuls(StoringMatmuls):
     def types(self, epilogue: Epilogue, inputs: Operands, wanted: set[str]) -> dict[str, Any]:
         examples = len(inputs["features"])
         pieces = ceil_div(epilogue.width, self._piece(epilogue, examples))
-        found = dict.fromkeys(
-            epilogue.sum_names(), ShapeDtypeStruct((pieces, examples), self.job.dtype)
-        )
-        return found | (
+        return epilogue.sum_types(pieces, examples) | (
             {"saved": ShapeDtypeStruct((examples, epilogue.width), self.dtype)} if wanted else {}
         )
 
@@ -104,9 +102,10 @@ class PlainMatmuls(StoringMatmuls):
             summands = {k: jnp.broadcast_to(v, products.shape) for k, v in summands.items()}
             sums = self._reduced(summands)
             if "prediction" in arrays:
-                sums["prediction"] = (summands["peak"].argmax(1) + piece * size).astype(
-                    self.job.dtype
-                )
+                sums["prediction"] = lax.argmax(summands["peak"], 1, jnp.int32) + piece * size
+            if "drop" in arrays:
+                peak = sums["peak"][:, None]
+                sums |= self._reduced(entropy.summands(summands["peak"], summands["rest"], peak))
             found = {name: arrays[name].at[piece].set(value) for name, value in sums.items()}
             if "saved" in arrays:
                 found["saved"] = lax.dynamic_update_slice_in_dim(

@@ -162,7 +162,7 @@ def over_examples(
     def step(first: Any, size: int, turn: Any, results: Operands) -> Operands:
         start, results = first + turn * size, dict(results)
         rows = lax.dynamic_slice_in_dim(order, start, size)
-        part = operands | {k: _rows(operands[k], rows) for k in places & operands.keys()}
+        part = operands | {k: _rows(operands[k], rows) for k in operands if k in places}
         found = {k: v.astype(dtypes[k]) for k, v in block(job, part, dtypes, results).items()}
         write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return {
@@ -171,7 +171,7 @@ def over_examples(
         }
 
     results = job.zeros(operands, dtypes)
-    results |= {k: padded(results[k], length, results[k].shape[1]) for k in places & results.keys()}
+    results |= {k: padded(results[k], length, results[k].shape[1]) for k in results if k in places}
     if tapers:  # Each block costs a pass over the kernel's gradient, so only the last are small.
         count, small = kept.sum(dtype=jnp.int32), round_up(ceil_div(size, 4), unit)
         whole = (count + size * 3 // 8) // size
@@ -214,11 +214,12 @@ def _rows(array: Array, rows: Array) -> Array:
 def cleared(operands: Operands) -> Operands:
     """Clears what masked examples and classes hold: a matmul would spread NaN from there."""
     operands = dict(operands)
+    width = next(value.shape[-1] for name, value in operands.items() if name.endswith(".kernel"))
     if "where" in operands and operands["where"].shape[0] == 1 != operands["where"].shape[1]:
         operands["class_mask"] = operands.pop("where")
     for mask in [operands[name] for name in ("where", "class_mask") if name in operands]:
         keep = {".features": mask.any(_CLASSES, keepdims=True)}
-        if mask.shape[1] != 1:
+        if mask.shape[1] == width:
             classes = mask.any(_EXAMPLES, keepdims=True)
             keep |= {".kernel": classes[:, None], ".bias": classes}
         for name, value in operands.items():

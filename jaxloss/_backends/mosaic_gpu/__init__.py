@@ -55,10 +55,8 @@ def _unsupported_shape(job: Job, operands: Operands, gpu: hardware.Gpu) -> str |
         return "the row kernel needs all of an example's classes on one device"
     if job.by_row and geometry.row_cut(job, operands, gpu) is None:
         return f"a row of {width} classes does not fit in this GPU's shared memory"
-    end_to_end = width % geometry.LINE or width < geometry.MIN_WIDTH
-    largest_index = logits.size if end_to_end else max(width, logits.size // width)
-    if largest_index > geometry.MAX_INDEX:
-        return f"the kernels index in 32 bits, too few for shape {logits.shape}"
+    if geometry.largest_index(operands, width) > geometry.MAX_INDEX:
+        return f"the kernels index in 32 bits, too few for these operands of shape {logits.shape}"
     return None
 
 

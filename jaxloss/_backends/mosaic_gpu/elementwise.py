@@ -130,4 +130,4 @@ def _stream(
         sums = sums.reshape(table.row_shape + (1,) * column_axes)
     else:
         sums = found["terms"].reshape(logits.shape)
-    return sums, {name: found[name].reshape(logits.shape) for name in found.keys() & wanted.keys()}
+    return sums, {name: found[name].reshape(logits.shape) for name in wanted if name in found}

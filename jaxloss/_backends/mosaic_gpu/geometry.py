@@ -12,7 +12,7 @@ import math
 from jaxloss._backends.mosaic_gpu.hardware import Gpu
 from jaxloss._core.formula import Role
 from jaxloss._core.job import INDICES, Job, Operands
-from jaxloss._core.numerics import ceil_div
+from jaxloss._core.numerics import ceil_div, round_up
 
 LANES = 128  # Threads in a block.
 LINE = 64  # Interiors start and end on a multiple of this many elements: a cache line.
@@ -20,6 +20,7 @@ MIN_WIDTH = 256  # Leaves room for one tile between the edges.
 MIN_LONG_ROW = 768  # From here on, a row is worth a block of its own.
 MAX_INDEX = 2**31 - 2**16  # Kernels count rows, columns and blocks in int32.
 
+_LOAD_BYTES = 16
 _RESIDENT_TILE = 2048
 _STREAMED_TILE = 1024  # With more, a long formula's registers leave room for only two blocks.
 _BLOCK_ELEMENTS = 8192
@@ -77,8 +78,21 @@ def _cut(width: int, itemsize: int, blocks: int, largest: int) -> Cut:
     tile = min(largest, 1 << (interior.bit_length() - 1))
     if interior % tile and interior < 8 * tile:
         tile = max(tile // 2, LANES)  # In a short row the last tile's overlap would weigh.
-    vector = min(16 // itemsize, tile // LANES)
+    vector = min(_LOAD_BYTES // itemsize, tile // LANES)
     return Cut(width, vector, tile, steps=ceil_div(ceil_div(interior, tile), blocks))
+
+
+def largest_index(operands: Operands, width: int) -> int:
+    """The most rows, columns or elements that a kernel counts in any of its arrays."""
+    logits = operands["logits"]
+    if width < MIN_WIDTH:
+        return logits.size
+    if width % LINE == 0:
+        return max(width, logits.size // width)
+    # Ragged rows lie end to end, and an operand that they share has a copy for each alignment.
+    copies = _LOAD_BYTES // logits.itemsize * round_up(width, LINE)
+    shared = (v.size for v in operands.values() if v.size < logits.size and v.size % width == 0)
+    return max(logits.size, max(shared, default=0) // width * copies)
 
 
 def streaming_cut(width: int, itemsize: int) -> Cut:

@@ -29,9 +29,10 @@ ANY_HOPPER = Gpu(HOPPER, 114, 227 * 1024)
 
 
 def gpu_of(target: Target) -> Gpu | None:
-    """The least of the target's GPUs, if it knows them."""
+    """The least of the target's GPUs, if it knows them and they are NVIDIA's."""
     devices = [device for device in target.hardware if device.platform == "gpu"]
-    if not devices:
+    # AMD's have a name for a capability, such as "gfx942".
+    if not devices or not all(device.compute_capability[:1].isdigit() for device in devices):
         return None
     return Gpu(
         min(tuple(map(int, device.compute_capability.split("."))) for device in devices),

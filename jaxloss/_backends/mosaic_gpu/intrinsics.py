@@ -64,7 +64,7 @@ def load_bytes(ref: Any, position: tuple[Any, ...], shape: tuple[int, ...], layo
         return ref[*position[:-1], pl.ds(position[-1], shape[0]) if shape else position[-1]].astype(
             jnp.int8
         )
-    result = plgpu.ShapeDtypeStruct(shape, jnp.int8, layout=layout if shape else SCALAR)
+    result = plgpu.ShapeDtypeStruct(shape, np.dtype(np.int8), layout=layout if shape else SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(_INPUT, *[SCALAR] * len(position)), return_type=result)
     def load(_: Any, array: Any, *position: Any) -> Any:

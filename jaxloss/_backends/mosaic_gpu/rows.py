@@ -122,7 +122,7 @@ def _listed(job: Job, operands: Operands, classes: int) -> Operands:
     }
     parts |= {
         INDICES: jnp.where(is_used, indices + 1, 0),
-        VALUES: jnp.where(is_used, jnp.maximum(values, 0.0), 0.0),
+        VALUES: jnp.where(is_used, values, 0.0),
     }
     width = round_up(slots, geometry.LANES)
     parts = {

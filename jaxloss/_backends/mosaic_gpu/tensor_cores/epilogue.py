@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss._backends.chunked import entropy
 from jaxloss._backends.chunked.epilogue import Epilogue
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import Refs, filled
@@ -80,7 +81,11 @@ def prepare(
         sums = {k: v.max(1) if k == "peak" else v.sum(1) for k, v in summands.items()}
         if "prediction" in names:
             place = jnp.where(summands["peak"] < spread(sums["peak"], 0, _SHAPE), TILE, columns())
-            sums["prediction"] = place.astype(jnp.float32).min(1) + jnp.float32(first_class)
+            sums["prediction"] = place.astype(jnp.float32).min(1).astype(jnp.int32) + first_class
+        if "drop" in names:
+            peak = spread(sums["peak"], 0, _SHAPE)
+            about_peak = entropy.summands(summands["peak"], summands["rest"], peak)
+            sums |= {name: value.sum(1) for name, value in about_peak.items()}
         return stored.astype(jnp.bfloat16), sums
 
     def usual(products: Array) -> tuple[Array, Operands]:
@@ -115,8 +120,11 @@ def prepare(
 
 def no_sums(names: Iterable[str]) -> Operands:
     """What `merged` starts from, for each row of a tile."""
-    start = {"peak": lowest(jnp.float32)}
-    return {name: filled((TILE,), start.get(name, 0.0), LAYOUT.reduce(1)) for name in names}
+    start = {"peak": (lowest(jnp.float32), jnp.float32), "prediction": (0, jnp.int32)}
+    starts = {name: start.get(name, (0.0, jnp.float32)) for name in names}
+    return {
+        k: filled((TILE,), value, LAYOUT.reduce(1), dtype) for k, (value, dtype) in starts.items()
+    }
 
 
 def merged(sums: Operands, later: Operands) -> Operands:
@@ -124,6 +132,9 @@ def merged(sums: Operands, later: Operands) -> Operands:
     found = {name: sums[name] + later[name] for name in sums}
     if "peak" in sums:
         found["peak"] = jnp.maximum(sums["peak"], later["peak"])
+    if "drop" in sums:
+        first, second = (entropy.about(found["peak"], part) for part in (sums, later))
+        found |= {name: first[name] + second[name] for name in first}
     if "prediction" in sums:
         is_higher = later["peak"] > sums["peak"]
         found["prediction"] = jnp.where(is_higher, later["prediction"], sums["prediction"])

@@ -37,8 +37,7 @@ def evaluate(
         most = int(budget / (width * (4.2 if moving else 0.4)))  # With what each group keeps.
         found = walk.over_examples(block, most, paired.EXAMPLES, True, job, whole, wanted)
         return found | {
-            k: found[k][tuple(map(slice, operands[k].shape))]
-            for k in found.keys() & operands.keys()
+            k: found[k][tuple(map(slice, operands[k].shape))] for k in found if k in operands
         }
 
     return walk.flattened(partial(walk.at_least_two, flat), 0, job, operands, wanted)

@@ -82,10 +82,8 @@ def _types(
 ) -> dict[str, Any]:
     rows, _, _, splits = _plan(epilogue, inputs, by_class)
     shape = splits, _length(epilogue, inputs, rows), inputs[rows].shape[1]
-    shapes: dict[str, Any] = dict.fromkeys(sums, shape[:2]) | (
-        {"saved": shape} if has_gradient else {}
-    )
-    return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    types = {k: v for k, v in epilogue.sum_types(*shape[:2]).items() if k in sums}
+    return types | ({"saved": jax.ShapeDtypeStruct(shape, jnp.float32)} if has_gradient else {})
 
 
 def _length(epilogue: Epilogue, inputs: Operands, name: str) -> int:

@@ -14,6 +14,8 @@ from jaxloss._core.numerics import padded, reciprocal, round_up
 
 TILE = 64  # The rows of one tensor-core instruction.
 LAYOUT = plgpu.Layout.WGMMA
+# A fit of (tanh(x) - x) / x**3 in x**2, up to this square, that puts tanh within 1e-7 relative.
+_TANH, _TANH_SQUARE = (-0.3333261, 0.1329823, -0.0490422), 0.125
 
 
 def as_matrix(kernel: Array, depth: int, target: Target) -> Array:
@@ -45,5 +47,10 @@ def load_spread(ref: Any, start: Any, axis: int, shape: tuple[int, int]) -> Arra
 
 
 def tanh(x: Array) -> Array:
-    """The hardware's own is off by 5e-4, which a cap of 30 would make 0.015."""
-    return 1.0 - 2.0 * reciprocal(1.0 + jnp.exp(2.0 * x))
+    """The hardware's own is off by 5e-4, which a cap of 30 would make 0.015.
+
+    Near 0 a series keeps the error relative, so that a large cap does not magnify it.
+    """
+    square = x * x
+    near = x + (x * square) * (_TANH[0] + square * (_TANH[1] + square * _TANH[2]))
+    return jnp.where(square < _TANH_SQUARE, near, 1.0 - 2.0 * reciprocal(1.0 + jnp.exp(2.0 * x)))

@@ -45,10 +45,7 @@ class Wide(StoringMatmuls):
 
     def types(self, epilogue: Epilogue, inputs: Operands, wanted: set[str]) -> dict[str, Any]:
         examples, width = len(inputs["features"]), epilogue.width
-        found = dict.fromkeys(
-            epilogue.sum_names(), ShapeDtypeStruct((width // COLUMNS, examples), jnp.float32)
-        )
-        return found | (
+        return epilogue.sum_types(width // COLUMNS, examples) | (
             {"saved": ShapeDtypeStruct((examples, width), jnp.bfloat16)} if wanted else {}
         )
 
