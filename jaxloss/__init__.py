@@ -28,7 +28,7 @@ from jaxloss._losses.sigmoid import (
 )
 from jaxloss._losses.softmax import softmax_cross_entropy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Axis",

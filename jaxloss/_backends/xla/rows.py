@@ -25,9 +25,10 @@ class WholeRows(Row):
         self._is_stored = workarounds.stores_rows(job, operands, target)
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
+        values = workarounds.fused_maxima(of, self.tile, self._axis, self._target)
         peaks = {
             name: value.max(self._axis, keepdims=True, initial=lowest(value.dtype))
-            for name, value in lax.stop_gradient(of(self.tile)).items()
+            for name, value in lax.stop_gradient(values).items()
         }
         return lax.pmax(peaks, self._shards)
 

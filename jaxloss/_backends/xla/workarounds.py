@@ -4,7 +4,9 @@ None changes more than the order of a sum. None is differentiated either: a targ
 a platform gets none of them. The figures are for value and gradient, on JAX 0.11.2.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +44,17 @@ def fused_sums(
     return {name: value.sum(axes, keepdims=True) for name, value in terms.items()}
 
 
+def fused_maxima(
+    of: Callable[[Operands], Operands], operands: Operands, axis: int, target: Target
+) -> Operands:
+    """`of(operands)`, perhaps shortened along `axis`, with the same maxima."""
+    terms = of(operands)
+    is_whole = target.devices == 1 and all(_has_static_size(t) for t in terms.values())
+    if target.platform == "cpu" and is_whole and axis == -1 and not terms.keys() & operands.keys():
+        return _cpu_runs(of, operands, jnp.maximum, -math.inf)
+    return terms
+
+
 def stores_rows(job: Job, operands: Operands, target: Target) -> bool:
     """Whether to set one class of each row by a scatter, and then sum the rows from memory.
 
@@ -63,8 +76,10 @@ def _fenced(terms: Array) -> Array:
     return jnp.where(terms == terms, terms, jnp.nan)
 
 
-def _cpu_runs(of: Callable[[Operands], Operands], operands: Operands) -> Operands:
-    """Shortens the last axis by sums that the library does not recognise.
+def _cpu_runs(
+    of: Callable[[Operands], Operands], operands: Operands, combine: Any = jnp.add, start: float = 0
+) -> Operands:
+    """Shortens the last axis by reductions that the library does not recognise.
 
     The terms then never reach memory: 1.7× on a large sigmoid, and 4× on distillation.
     The operands are sliced first, because XLA writes terms that are sliced afterwards.
@@ -72,17 +87,19 @@ def _cpu_runs(of: Callable[[Operands], Operands], operands: Operands) -> Operand
     width = max(value.shape[-1] for value in operands.values())
     even = width if width < _CPU_RUN else width - width % _CPU_RUN
 
-    def between(start: int, stop: int) -> Operands:
-        part = {k: v[..., start:stop] if v.shape[-1] == width else v for k, v in operands.items()}
+    def between(first: int, stop: int) -> Operands:
+        part = {k: v[..., first:stop] if v.shape[-1] == width else v for k, v in operands.items()}
         return jax.tree.map(sums_of_runs, of(part))
 
     def sums_of_runs(terms: Array) -> Array:
         runs = terms.reshape(*terms.shape[:-1], -1, min(terms.shape[-1], _CPU_RUN))
-        sums = lax.reduce(runs, runs.dtype.type(0), lambda a, b: a + _disguised(b), (terms.ndim,))
-        return _fenced(sums).sum(-1, keepdims=True)
+        sums = lax.reduce(
+            runs, runs.dtype.type(start), lambda a, b: combine(a, _disguised(b)), (terms.ndim,)
+        )
+        return combine.reduce(_fenced(sums), -1, keepdims=True)
 
     found = between(0, even)
-    return found if even == width else jax.tree.map(jnp.add, found, between(even, width))
+    return found if even == width else jax.tree.map(combine, found, between(even, width))
 
 
 def _disguised(array: Array) -> Array:
