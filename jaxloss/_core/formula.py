@@ -113,6 +113,10 @@ class Row(Protocol):
         """A tile of `values`, with one class set to `by`."""
         return jnp.where(tile["column"] == index, by, values)
 
+    def scaled(self, logits: Array, factor: Array | float) -> Array:
+        """`logits * factor`. In a derivative, an infinite logit stays where it is."""
+        return logits * factor
+
     def centred(self, *names: str) -> tuple[list[Array], list[Callable[[Tile], Array]]]:
         """For each of these logits its maximum, and a function that subtracts it from a tile.
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core.numerics import scaled
 from jaxloss._core.records import record
 
 
@@ -54,4 +53,4 @@ def finish(
     """The logits, from `features @ kernel`."""
     logits = products if scale is None else scale * products
     logits = logits if bias is None else logits + bias
-    return logits if softcap is None else softcap * tanh(scaled(logits, 1 / softcap))
+    return logits if softcap is None else softcap * tanh(logits * (1 / softcap))

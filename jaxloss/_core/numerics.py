@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -65,19 +64,6 @@ def log1p(u: Array) -> Array:
 def times(weight: Array, value: Array) -> Array:
     """`weight * value` with `0 * inf = 0`. NaN stays NaN."""
     return weight * jnp.where((weight == 0) & (jnp.abs(value) > -lowest(value.dtype)), 0.0, value)
-
-
-@jax.custom_jvp
-def scaled(logits: Array, factor: Array | float) -> Array:
-    """`logits * factor`. An infinite logit stays where it is when the factor moves."""
-    return logits * factor
-
-
-@scaled.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    logits, factor = primals
-    finite = jnp.where(jnp.isinf(logits), 0.0, logits)
-    return scaled(*primals), tangents[0] * factor + finite * tangents[1]
 
 
 def at_least(value: Array, floor: float) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxloss._core.domains import POSITIVE, ROUNDING, Domain
 from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.numerics import at_least, log1p, poison, scaled
+from jaxloss._core.numerics import at_least, log1p, poison
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._pipeline.loss import compute
 
@@ -131,7 +131,7 @@ def _pairing(row: Row, coldness: Array | float) -> Callable[[Tile], _Pair]:
     _, (student, teacher) = row.centred("logits", "target_logits")
 
     def pair(tile: Tile) -> _Pair:
-        log_q, log_p = (scaled(side(tile), coldness) for side in (student, teacher))
+        log_q, log_p = (row.scaled(side(tile), coldness) for side in (student, teacher))
         p = jnp.exp(log_p)
         log_ratio = log_p - log_q + tile["within"] if "within" in tile else log_p - log_q
         return _Pair(log_q, log_p, jnp.exp(log_q), p, jnp.where(p == 0, 0.0, log_ratio))
@@ -274,7 +274,7 @@ def _js_forward(row: Row, beta: Array, temperature: Array | None = None) -> tupl
 
     def cooled(logits: Array) -> Array:
         # The floor has an exponential of 0, and keeps that from meeting an infinity.
-        return jnp.maximum(scaled(logits, coldness), -1e30)
+        return jnp.maximum(row.scaled(logits, coldness), -1e30)
 
     totals = row.sum(
         lambda tile: {"q": jnp.exp(cooled(student(tile))), "p": jnp.exp(cooled(teacher(tile)))}

@@ -19,7 +19,7 @@ from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._pipeline.arguments import Request, arithmetic_dtype, floats, real, scalar
 
 # A cap of infinity, or one whose reciprocal underflows, means none. This one acts as none.
-_HIGHEST_CAP = 2.0**60
+_HIGHEST_CAP, _HIGHEST_BIAS = 2.0**60, 2.0**66
 
 
 def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
@@ -69,6 +69,9 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
             operands[name] = value.astype(dtype)
         if name.endswith(".softcap"):
             operands[name] = jnp.minimum(value.astype(dtype), _HIGHEST_CAP)
+        if name.endswith(".bias") and name.replace(".bias", ".softcap") in operands:
+            # The cap saturates all the same, and its slope then meets no inf * 0.
+            operands[name] = jnp.clip(value.astype(dtype), -_HIGHEST_BIAS, _HIGHEST_BIAS)
     # Read now: a backend is traced later, outside the user's `with` block.
     precision = jax.config.jax_default_matmul_precision
     job = Job(

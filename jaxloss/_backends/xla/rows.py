@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -44,6 +45,9 @@ class WholeRows(Row):
         arrays = self._arrays.items()
         return {name: mesh.pick(array, index, self._axis, self._shards) for name, array in arrays}
 
+    def scaled(self, logits: Array, factor: Array | float) -> Array:
+        return _scaled(logits, factor)
+
     def argmax(self, peak: Array) -> Array:
         # XLA may compute the logits anew, so that none equals `peak`.
         logits = lax.stop_gradient(logits_of(self.tile))
@@ -60,3 +64,15 @@ class WholeRows(Row):
             return super().replaced(tile, values, index, by)
         index = jnp.broadcast_to(index, jnp.broadcast_shapes(index.shape, jnp.shape(by)))
         return jnp.put_along_axis(values, index, by, self._axis, inplace=False, mode="drop")
+
+
+@jax.custom_jvp
+def _scaled(logits: Array, factor: Array | float) -> Array:
+    return logits * factor
+
+
+@_scaled.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    logits, factor = primals
+    finite = jnp.where(jnp.isinf(logits), 0.0, logits)
+    return _scaled(*primals), tangents[0] * factor + finite * tangents[1]
