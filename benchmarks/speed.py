@@ -16,13 +16,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import dense_jobs, inputs, layer_jobs, report, spelling_jobs, timing
+from benchmarks import dense_jobs, inputs, layer_jobs, report, spelling_jobs, timing, use_jobs
 from benchmarks.job import Job, Result
 
 TABLES = {
     "dense-gpu": dense_jobs.gpu_jobs,
     "spellings-gpu": spelling_jobs.gpu_jobs,
     "layer-gpu": layer_jobs.gpu_jobs,
+    "uses-gpu": use_jobs.gpu_jobs,
     "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs(),
 }
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]

@@ -69,6 +69,18 @@ def sparse(x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     return (values * (x.float().logsumexp(-1, keepdim=True) - listed)).sum(-1).mean()
 
 
+def _old_and_advantage(labels: Tensor) -> tuple[Tensor, Tensor]:
+    return -16 + 3 * labels.float().cos(), 0.5 + labels.float().sin()
+
+
+def policy_and_entropy(h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+    log_p, (old, advantage) = (h @ w.T).float().log_softmax(-1), _old_and_advantage(labels)
+    ratio = ((log_p.gather(-1, labels.clamp(min=0)[:, None])[:, 0] - old) / 20).exp()
+    gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    terms = 0.01 * (log_p.exp() * log_p).sum(-1) - gain
+    return torch.where(labels >= 0, terms, 0).sum() / (labels >= 0).sum()
+
+
 MEANS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": sigmoid,
     "positives": positives,
@@ -85,6 +97,7 @@ MEANS: dict[str, Callable[..., Tensor]] = {
     "softmax_focal": softmax_focal,
     "asymmetric": asymmetric,
     "sparse": sparse,
+    "policy_and_entropy": policy_and_entropy,
     "head": lambda h, w, labels: functional.cross_entropy((h @ w.T).float(), labels),
 }
 
@@ -141,7 +154,7 @@ def measure(job: Job) -> dict[str, Result]:
         return {}
     tensors = [torch.from_dlpack(array).clone() for array in inputs.draw(job.inputs)]
     tensors = [t.long() if t.dtype == torch.int32 else t for t in tensors]
-    if job.torch == "head":  # PyTorch keeps a layer's weight as [C, D].
+    if job.torch in ("head", "policy_and_entropy"):  # PyTorch keeps a layer's weight as [C, D].
         tensors[1] = tensors[1].T.contiguous()
     moving = [t.requires_grad_() for t in tensors[: job.moving]]
     on_gpu = tensors[0].is_cuda

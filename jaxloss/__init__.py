@@ -15,6 +15,7 @@ from jaxloss._losses.contrastive import clip_loss, siglip_loss
 from jaxloss._losses.divergence import kl_divergence, softmax_js_divergence, softmax_kl_divergence
 from jaxloss._losses.linear import linear_sigmoid_cross_entropy
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels, softmax_focal_loss
+from jaxloss._losses.per_token import log_probs, token_loss
 from jaxloss._losses.probabilities import (
     binary_cross_entropy,
     categorical_cross_entropy,
@@ -48,6 +49,7 @@ __all__ = [
     "kl_divergence",
     "label_cross_entropy",
     "linear_sigmoid_cross_entropy",
+    "log_probs",
     "make_two_class",
     "siglip_loss",
     "sigmoid_binary_cross_entropy",
@@ -57,4 +59,5 @@ __all__ = [
     "softmax_focal_loss",
     "softmax_js_divergence",
     "softmax_kl_divergence",
+    "token_loss",
 ]

@@ -9,6 +9,7 @@ import jax
 import pytest
 from jax.experimental import io_callback
 
+from jaxloss._backends.head import plan
 from jaxloss._backends.mosaic_gpu import hardware
 from jaxloss._core.backend import Target
 from jaxloss._pipeline import dispatch, vmap_first
@@ -109,14 +110,10 @@ def x64():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Cuts `LinearLogits` as finely as each backend can."""
-    for name in ("_BLOCK_BYTES", "_ROWS_BYTES"):
-        monkeypatch.setattr(f"jaxloss._backends.chunked.{name}", 2**14)
-        monkeypatch.setattr(f"jaxloss._backends.chunked._CPU{name}", 2**14)
-    monkeypatch.setattr("jaxloss._backends.chunked._PIECE", 2**11)
-    monkeypatch.setattr("jaxloss._backends.chunked._MIN_FACTORED", 1)
-    monkeypatch.setattr("jaxloss._backends.chunked.walk._MIN_TAPERED", 8)
-    monkeypatch.setattr("jaxloss._backends.chunked.factored._MAX_EXAMPLES", 256)
-    monkeypatch.setattr("jaxloss._backends.mosaic_gpu.tensor_cores._BLOCK_BYTES", 1)
+    monkeypatch.setattr(plan, "share", lambda problem, fraction: int(2**14 * fraction))
+    monkeypatch.setattr(plan, "MIN_FACTORED", 1)
+    monkeypatch.setattr(plan, "MIN_TAPERED", 8)
+    monkeypatch.setattr(plan, "MAX_ROWS", 256)
     jax.clear_caches()
     yield
     jax.clear_caches()

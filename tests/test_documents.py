@@ -36,7 +36,7 @@ def test_docstring(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(LOSSES) - {"make_two_class", "siglip_loss", "clip_loss"})
+    "name", sorted(set(LOSSES) - {"make_two_class", "siglip_loss", "clip_loss", "log_probs"})
 )
 def test_help_explains_the_options_and_fits_a_screen(name):
     function = getattr(jaxloss, name)

@@ -205,22 +205,22 @@ def test_language_model_head(mode, rows, depth, classes, blocks, request):
         assert_close(gradient, expected[name])
 
 
-def plain_sweep(clusters, moving, job, operands):
+def plain_sweep(clusters, side, job, operands):
     """Stands in for `paired.sweep`, because the interpreter runs on only one device."""
+    from jaxloss._backends.mosaic_gpu.tensor_cores.paired import Groups, Parts
+
     found, logs = {}, []
-    for side in ("logits", "target_logits"):
-        logits = jnp.float32(operands[f"{side}.features"]) @ jnp.float32(
-            operands[f"{side}.kernel"][0]
-        )
-        groups = logits.reshape(len(logits), -1, 128).swapaxes(0, 1)
+    for name in ("logits", "target_logits"):
+        features, (kernel,) = (jnp.float32(operands[f"{name}.{k}"]) for k in ("features", "kernel"))
+        groups = (features @ kernel).reshape(len(features), -1, 128).swapaxes(0, 1)
         logs.append(jax.nn.log_softmax(groups))
-        found |= {f"{side} peak": groups.max(-1), f"{side} rest": -logs[-1].max(-1)}
+        found[name] = groups.max(-1), -logs[-1].max(-1)
     q, p = map(jnp.exp, logs)
-    return found | {"loss": (p * (logs[1] - logs[0])).sum(-1), "gradient": q - p, "slopes": q}
+    return Groups((p * (logs[1] - logs[0])).sum(-1), found, Parts(q - p, q))
 
 
-def plain_combined(swept, factors):
-    groups = sum(factor[..., None] * swept[name] for name, factor in factors.items())
+def plain_combined(stored, factors):
+    groups = sum(factor[..., None] * part for factor, part in zip(factors, stored, strict=True))
     return jnp.hstack(groups).astype(jnp.bfloat16)
 
 

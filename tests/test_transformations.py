@@ -181,8 +181,8 @@ def test_reverse_mode_goes_through_the_custom_vjp(loss, monkeypatch):
     def doubling(function):
         ruled = custom_vjp(function)
         defvjp = ruled.defvjp
-        ruled.defvjp = lambda forward, backward: defvjp(
-            forward, lambda saved, ct: backward(saved, (2 * ct[0], ct[1]))
+        ruled.defvjp = lambda forward, backward, **options: defvjp(
+            forward, lambda saved, ct: backward(saved, {"loss": 2 * ct["loss"]}), **options
         )
         return ruled
 

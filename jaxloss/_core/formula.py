@@ -3,13 +3,14 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core.domains import Domain
-from jaxloss._core.numerics import lowest, times
+from jaxloss._core.numerics import lowest
+from jaxloss._core.softmax import Objective
 
 
 class Role(enum.Enum):
@@ -19,7 +20,9 @@ class Role(enum.Enum):
     ELEMENT = "one for each element"
     CLASS = "one for each class"
     EXAMPLE = "one class index for each example"
+    LISTED = "several class indices for each example, padded with -1"
     TERM = "one for each term, as `weights` has"
+    CONSTANT = "an array of any shape, for all"
     SCALAR = "one for all"
     SETTING = "a Python value that shapes the program"
 
@@ -64,9 +67,14 @@ class Formula:
     term: Term
     # The first operand is the predictions.
     operands: Mapping[str, Operand]
-    # What `forward` can also give for each example, in `saved.statistics`. Each comes with
-    # the formula whose terms it equals, for its gradient, or with None if it is a class index.
-    statistics: Mapping[str, "Formula | None"] = dataclasses.field(default_factory=dict)
+    # What `forward` can also give for each example, as `saved.statistic(name)`. `rule` takes
+    # the cotangent of each by that name.
+    statistics: tuple[str, ...] = ()
+    # If the loss follows from the summaries of a softmax, given class indices: how it does.
+    objective: Objective | None = None
+    has_entropy_slope: bool = False
+    # False if it needs more than a kernel on dense logits can lower.
+    has_kernel: bool = True
     # If the loss of a row follows from those of groups of its classes: the formula that joins
     # them. `forward` then saves a `Group`.
     of_groups: "Formula | None" = None
@@ -74,7 +82,8 @@ class Formula:
     optax_masks_classes: bool = False
 
     def __repr__(self) -> str:
-        return f"{self.forward.__module__}.{self.forward.__name__}"
+        function = self.objective or self.forward
+        return f"{function.__module__}.{function.__name__}"
 
     @property
     def predictions(self) -> str:
@@ -169,31 +178,3 @@ class Group(Protocol):
 
     def merged(self, tile: Tile) -> dict[str, tuple[Array, Array]]:
         """For each side, the group's logit less its peak, and that logit's slopes in the tile."""
-
-
-class OneLabel(NamedTuple):
-    """The gradient of a softmax loss with one label, as `forward` saves it for `one_label_rule`.
-
-    It is `of_others * others`, with `at_label` at the label, less `share` of each class weight.
-    Only `others` has a class axis, so a matmul can store it before the row's sums are known.
-    For that, no summand of `forward` may depend on an earlier sum.
-    """
-
-    row: Row
-    labels: Array
-    others: Callable[[Tile], Array]
-    of_others: Array
-    at_label: Array
-    share: Array | None = None
-    statistics: Mapping[str, Array] = {}
-
-
-def one_label_rule(tile: Tile, cotangent: Array, saved: OneLabel) -> dict[str, Array]:
-    elsewhere = (cotangent * saved.of_others) * saved.others(tile)
-    gradient = saved.row.replaced(tile, elsewhere, saved.labels, cotangent * saved.at_label)
-    if saved.share is not None:
-        weights = class_weights_of(tile)
-        gradient -= cotangent * (
-            times(saved.share, weights) if "class_weights" in tile else saved.share * weights
-        )
-    return {"logits": gradient}

@@ -5,7 +5,9 @@ where they broadcast. Besides the formula's own operands, the dict may hold:
 
 - `"weights"`, `"where"` and `"valid"`, which weigh a term, mask it, or make it NaN;
 - `"class_mask"`, which masks classes within an example;
-- `"cotangent"`, which broadcasts to the loss. The gradients are its pullback.
+- `"cotangent"`, which broadcasts to the loss, and those in `COTANGENT_OF`, which belong to
+  statistics. The gradients are the pullback of them all;
+- `KEPT`, which the forward pass of the same job gave as a result.
 
 Sparse labels and `LinearLogits` come in parts, such as `"labels.indices"` and `"logits.bias"`.
 The last axis of sparse labels and of features is their own, and a kernel is `[..., D, C]`.
@@ -13,7 +15,7 @@ The last axis of sparse labels and of features is their own, and a kernel is `[.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +37,21 @@ type Wanted = dict[str, np.dtype]
 
 LOSS = "loss"
 INDICES, VALUES = "labels.indices", "labels.values"
+KEPT = "kept"
+COTANGENT_OF = {
+    f"{name} cotangent": name for name in ("log_prob", "log_probs", "logsumexp", "entropy")
+}
+# These have a last axis of their own.
+_OWN_AXIS = ("labels.", "indices", "log_probs", "constant")
 _NOT_NUMBERS = ("where", "valid", "class_mask", INDICES)
 _PER_CLASS = (Role.LOGITS, Role.ELEMENT, Role.CLASS)
+
+
+class Kept(NamedTuple):
+    """Room for a block of `LinearLogits` between the two passes, and what the second wants."""
+
+    nbytes: int
+    gradients: tuple[tuple[str, np.dtype], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +67,10 @@ class Job:
     class_shards: Shards
     implementation: str | None
     matmul_precision: Any
+    memory_limit: int
     # Whether XLA could fuse the predictions' last operation into the loss. A hint for speed.
     is_fusable: bool = False
+    kept: Kept | None = None
 
     @property
     def by_row(self) -> bool:
@@ -66,8 +83,12 @@ class Job:
     @property
     def values(self) -> Wanted:
         """The loss and the statistics."""
-        floats = {name: self.dtype for name in self.statistics if self.formula.statistics[name]}
-        return {LOSS: self.dtype} | dict.fromkeys(self.statistics, np.dtype(np.int32)) | floats
+        names = (LOSS, *self.statistics)
+        return {name: np.dtype(np.int32) if name == "prediction" else self.dtype for name in names}
+
+    def for_rows(self) -> "Job":
+        """The job of a block `[R, C]`, with a term for each row."""
+        return dataclasses.replace(self, sum_axes=(-1,), kept=None)
 
     def lead(self, names: Iterable[str]) -> str:
         """The operand that has every example: the predictions, or else their features."""
@@ -86,13 +107,24 @@ class Job:
             return _type_of(operands[name]).update(dtype=dtype, weak_type=False)
         shape, summed = self.shape(operands), self.sum_axes if name == LOSS else [self.class_axis]
         kept = tuple(1 if axis in summed else shape[axis] for axis in range(-len(shape), 0))
+        kept = (*kept[:-1], operands["indices"].shape[-1]) if name == "log_probs" else kept
         devices = _type_of(operands["cotangent"]).manual_axis_type
         lead = _type_of(operands[self.lead(operands)])
+        if name == KEPT and self.kept:
+            return self._reshaped(lead, (self.kept.nbytes // dtype.itemsize,)).update(dtype=dtype)
         return lead.update(shape=kept, dtype=dtype, weak_type=False, manual_axis_type=devices)
 
     def zeros(self, operands: Operands, wanted: Wanted) -> Operands:
         types = {name: self.result_type(name, dtype, operands) for name, dtype in wanted.items()}
-        return {name: ad.zeros_like_aval(type_) for name, type_ in types.items()}
+        return {name: self.zeros_of(type_) for name, type_ in types.items()}
+
+    def zeros_of(self, type_: ShapedArray, shape: Shape | None = None) -> Array:
+        return ad.zeros_like_aval(type_ if shape is None else self._reshaped(type_, shape))
+
+    @staticmethod
+    def _reshaped(type_: ShapedArray, shape: Shape) -> ShapedArray:
+        whole = type_.sharding.update(spec=jax.P(*[None] * len(shape)))
+        return type_.update(shape=shape, sharding=whole, weak_type=False)
 
     def role(self, name: str) -> Role | None:
         return self.formula.operands[name].role if name in self.formula.operands else None
@@ -109,7 +141,11 @@ class Job:
     def decoded(self, name: str, value: Array) -> Array:
         """An operand, or a tile of one, as the formula gets it."""
         is_hard_label = value.dtype == jnp.bool_ and self.role(name) is Role.ELEMENT
-        if is_hard_label or name in _NOT_NUMBERS or self.role(name) is Role.EXAMPLE:
+        if is_hard_label or name in _NOT_NUMBERS or self.role(name) in (Role.EXAMPLE, Role.LISTED):
+            return value
+        if self.role(name) in (Role.TERM, Role.CONSTANT) and not jnp.issubdtype(
+            value.dtype, jnp.floating
+        ):
             return value
         value, domain = value.astype(self.dtype), self.domain(name)
         return domain.admit(value) if domain else value
@@ -129,7 +165,8 @@ class Job:
         terms, saved = self.row_forward(row, per_example)
 
         def gradients(tile: Tile) -> Operands:
-            found = self.formula.rule(tile, term_cotangent(per_example), saved)
+            more = {COTANGENT_OF[k]: v for k, v in per_example.items() if k in COTANGENT_OF}
+            found = self.formula.rule(tile, term_cotangent(per_example), saved, **more)
             return {name: masked(unmasked(tile, g), per_example) for name, g in found.items()}
 
         return self.row_results(terms, saved, per_example), gradients
@@ -140,9 +177,9 @@ class Job:
     def row_results(self, terms: Array, saved: Any, per_example: Operands) -> Operands:
         found = {LOSS: weighed(terms, per_example)}
         for name in self.statistics:  # A class index has no NaN to show that it is invalid.
-            kept = ("where", "valid") if self.formula.statistics[name] else ("where",)
+            kept = ("where", "valid") if name != "prediction" else ("where",)
             found[name] = weighed(
-                saved.statistics[name], {k: per_example[k] for k in kept if k in per_example}
+                saved.statistic(name), {k: per_example[k] for k in kept if k in per_example}
             )
         return found
 
@@ -152,12 +189,6 @@ class Job:
             return operands
         valid = (operands["labels"] >= 0) & (operands["labels"] < classes)
         return operands | {"valid": valid & operands.get("valid", True)}
-
-    def of_statistic(self, name: str) -> "Job | None":
-        """The job whose unreduced loss is this statistic."""
-        if (formula := self.formula.statistics[name]) is None:
-            return None
-        return dataclasses.replace(self, formula=formula, settings=(), sum_axes=(self.class_axis,))
 
     def with_dense_labels(self, operands: Operands) -> Operands:
         if INDICES not in operands:
@@ -191,7 +222,7 @@ def axes_of(name: str, value: Array | ShapedArray) -> list[int | None]:
     axes: list[int | None] = list(range(-value.ndim, 0))
     if name.endswith(".kernel"):
         axes = [*range(1 - value.ndim, -1), None, -1]
-    elif name.startswith("labels.") or name.endswith(".features"):
+    elif name.startswith(_OWN_AXIS) or name.endswith(".features"):
         axes[-1] = None
     return [None if size == 1 else axis for axis, size in zip(axes, value.shape, strict=True)]
 

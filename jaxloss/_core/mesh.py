@@ -10,6 +10,8 @@ from jax import Array, lax
 # The mesh axes that one axis of an array is split over.
 type Shards = tuple[str, ...]
 
+_RUN = 1024  # So many float32 numbers can be added one by one.
+
 
 def as_shards(names: Any) -> Shards:
     return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
@@ -79,7 +81,17 @@ def _take(array: Array, index: Array, axis: int) -> Array:
 @_take.defjvp
 def _(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """JAX's own gradient adds the examples one by one, and is 5% off after 2**22 of them."""
-    array, index = primals
-    columns = lax.broadcasted_iota(index.dtype, array.shape, array.ndim + axis)
-    chosen = columns == jnp.clip(index, 0, array.shape[axis] - 1)
-    return _take(*primals, axis), jnp.where(chosen, tangents[0], 0.0).sum(axis, keepdims=True)
+    (array, index), width = primals, primals[0].shape[axis]
+    index, tangent = jnp.clip(index, 0, width - 1), tangents[0]
+    if index.shape[axis] == 1 and isinstance(width, int) and width <= _RUN:
+        columns = lax.broadcasted_iota(index.dtype, array.shape, array.ndim + axis)
+        return _take(*primals, axis), jnp.where(columns == index, tangent, 0.0).sum(
+            axis, keepdims=True
+        )
+    # Comparing would take as much memory as the logits. Each run of examples reads its own copy.
+    sharers = index.size * width // max(array.size, 1) if isinstance(index.size * width, int) else 1
+    if (copies := sharers // _RUN) > 1:
+        tangent = jnp.repeat(tangent, copies, axis)
+        turn = jnp.arange(index.size, dtype=index.dtype).reshape(index.shape) % copies
+        index = index * copies + turn
+    return _take(*primals, axis), jnp.take_along_axis(tangent, index, axis, mode="clip")

@@ -71,6 +71,11 @@ def at_least(value: Array, floor: float) -> Array:
     return jnp.where(value < floor, floor, value)
 
 
+def finite(logits: Array) -> Array:
+    """Where the exponential is 0, a logit of -inf would make their product NaN."""
+    return jnp.maximum(logits, lowest(logits.dtype) / 2)
+
+
 def power(base: Array, exponent: Array | int) -> Array:
     """For a base of 0 or more, with `0 ** 0 = 1` and finite derivatives."""
     if isinstance(exponent, int):

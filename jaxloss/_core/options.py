@@ -15,6 +15,8 @@ type Statistic = Literal["log_prob", "logsumexp", "entropy", "prediction"]
 type Axis = int | Sequence[int] | None
 type AxisName = str | tuple[str, ...] | None
 
+MEMORY_LIMIT = 1280 * 2**20
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments that every loss takes besides `axis`, `where` and `axis_name`."""
@@ -23,6 +25,7 @@ class Options(TypedDict, total=False):
     weights: Input | None
     normalizer: Input | None
     implementation: Implementation
+    memory_limit: int
 
 
 _HELP = """
@@ -40,6 +43,8 @@ Shared options:
     axis_name: Inside `shard_map`, the mesh axis that the classes are split over. Those of
         an elementwise loss are its last axis.
     implementation: "xla" or "mosaic_gpu" forces a path. None takes the faster.
+    memory_limit: The bytes that the blocks of `LinearLogits` may take, with what is kept of
+        them for the backward pass. By default 1.25 GiB. More can spare a matmul.
 """
 
 # What PyTorch and Keras call our options.

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxloss._core import mesh
 from jaxloss._core.formula import Formula, Operand, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import AxisName, Implementation, Input, checks_keywords
+from jaxloss._core.options import MEMORY_LIMIT, AxisName, Implementation, Input, checks_keywords
 from jaxloss._core.sparse_labels import Positives
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
 from jaxloss._losses.sigmoid import SIGMOID
@@ -29,6 +29,7 @@ def siglip_loss(
     bias: Input,
     axis_name: AxisName = None,
     implementation: Implementation = None,
+    memory_limit: int = MEMORY_LIMIT,
 ) -> Array:
     """SigLIP's pairwise sigmoid loss, without the matrix of all pairs.
 
@@ -55,7 +56,7 @@ def siglip_loss(
     bias = arguments.scalar("bias", arguments.as_array("bias", bias))
     return compute(
         SIGMOID,
-        {"reduction": "batchmean", "implementation": implementation},
+        {"reduction": "batchmean", "implementation": implementation, "memory_limit": memory_limit},
         logits=LinearLogits(images, texts.T, scale=scale, bias=bias),
         labels=Positives(own_text[:, None]),
         ring_name=axis_name,
@@ -70,6 +71,7 @@ def clip_loss(
     scale: Input,
     axis_name: AxisName = None,
     implementation: Implementation = None,
+    memory_limit: int = MEMORY_LIMIT,
 ) -> Array:
     """CLIP's contrastive loss, without the matrix of all pairs.
 
@@ -97,13 +99,14 @@ def clip_loss(
     if (split := jax.typeof(images).sharding).mesh.explicit_axes:
         texts = jax.sharding.reshard(texts, split)  # The two directions' statistics must meet.
     precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
-    call = _Call(mesh.as_shards(axis_name), implementation, precision, x64)
+    call = _Call(mesh.as_shards(axis_name), implementation, memory_limit, precision, x64)
     return _clip(call, own, images, texts, scale)
 
 
 class _Call(NamedTuple):
     shards: mesh.Shards
     implementation: Implementation
+    memory_limit: int
     # JAX's settings. The rule may be traced after the user's `with` block has ended.
     matmul_precision: Any
     x64: bool
@@ -124,6 +127,7 @@ def _both_directions(
             reduction="mean",
             statistics=("log_prob", "logsumexp"),
             implementation=call.implementation,
+            memory_limit=call.memory_limit,
         )
         for queries, keys in [(images, texts), (texts, images)]
     ]
@@ -155,6 +159,7 @@ def _clip_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple:
             of_column=columns["logsumexp"][None],
             at_match=(jnp.expm1(rows["log_prob"]) + jnp.expm1(columns["log_prob"]))[:, None],
             ring_name=call.shards,
+            memory_limit=call.memory_limit,
         )
 
     return loss, jax.jvp(with_the_same_gradient, primals[1:], tangents[1:])[1]

@@ -127,11 +127,11 @@ class _Pair(NamedTuple):
     log_ratio: Array  # log(p / q), and 0 where p is.
 
 
-def _pairing(row: Row, coldness: Array | float) -> Callable[[Tile], _Pair]:
+def _pairing(row: Row, inverse_temperature: Array | float) -> Callable[[Tile], _Pair]:
     _, (student, teacher) = row.centred("logits", "target_logits")
 
     def pair(tile: Tile) -> _Pair:
-        log_q, log_p = (row.scaled(side(tile), coldness) for side in (student, teacher))
+        log_q, log_p = (row.scaled(side(tile), inverse_temperature) for side in (student, teacher))
         p = jnp.exp(log_p)
         log_ratio = log_p - log_q + tile["within"] if "within" in tile else log_p - log_q
         return _Pair(log_q, log_p, jnp.exp(log_q), p, jnp.where(p == 0, 0.0, log_ratio))
@@ -148,11 +148,13 @@ class _KLSaved(NamedTuple):
     whole: Array
     part: Array
     sums: dict[str, Array]
-    coldness: Array | float
+    inverse_temperature: Array | float
 
     def merged(self, tile: Tile) -> dict[str, tuple[Array, Array]]:
         def side(exponentials: Array, total: Array) -> tuple[Array, Array]:
-            return jnp.log(total) / self.coldness, exponentials * (1.0 / at_least(total, 1.0))
+            return jnp.log(total) / self.inverse_temperature, exponentials * (
+                1.0 / at_least(total, 1.0)
+            )
 
         pair = self.pair(tile)
         return {
@@ -162,8 +164,8 @@ class _KLSaved(NamedTuple):
 
 
 def _softmax_kl_forward(row: Row, temperature: Array | None = None) -> tuple[Array, _KLSaved]:
-    coldness = 1.0 if temperature is None else 1.0 / temperature
-    pair = _pairing(row, coldness)
+    inverse_temperature = 1.0 if temperature is None else 1.0 / temperature
+    pair = _pairing(row, inverse_temperature)
 
     def summands(tile: Tile) -> dict[str, Array]:
         _, _, q, p, log_ratio = pair(tile)
@@ -176,7 +178,16 @@ def _softmax_kl_forward(row: Row, temperature: Array | None = None) -> tuple[Arr
     near = jnp.abs(surplus) < 0.25
     loss = gap + jnp.where(near, log1p(jnp.where(near, surplus, 0.0)), jnp.log(ratio))
     whole, part = near.astype(ratio.dtype), jnp.where(near, surplus, ratio)
-    saved = _KLSaved(pair, coldness / q_total, coldness / p_total, gap, whole, part, sums, coldness)
+    saved = _KLSaved(
+        pair,
+        inverse_temperature / q_total,
+        inverse_temperature / p_total,
+        gap,
+        whole,
+        part,
+        sums,
+        inverse_temperature,
+    )
     return at_least(loss, 0.0), saved
 
 
@@ -269,12 +280,12 @@ class _JSSaved(NamedTuple):
 
 
 def _js_forward(row: Row, beta: Array, temperature: Array | None = None) -> tuple[Array, _JSSaved]:
-    coldness = 1.0 if temperature is None else 1.0 / temperature
+    inverse_temperature = 1.0 if temperature is None else 1.0 / temperature
     _, (student, teacher) = row.centred("logits", "target_logits")
 
     def cooled(logits: Array) -> Array:
         # The floor has an exponential of 0, and keeps that from meeting an infinity.
-        return jnp.maximum(row.scaled(logits, coldness), -1e30)
+        return jnp.maximum(row.scaled(logits, inverse_temperature), -1e30)
 
     totals = row.sum(
         lambda tile: {"q": jnp.exp(cooled(student(tile))), "p": jnp.exp(cooled(teacher(tile)))}
@@ -295,7 +306,11 @@ def _js_forward(row: Row, beta: Array, temperature: Array | None = None) -> tupl
 
     sums = row.sum(summands)
     loss = at_least((1.0 - beta) * sums["q"] + beta * sums["p"], 0.0)
-    return loss, _JSSaved(sides, [sums["q"], sums["p"]], [(1.0 - beta) * coldness, beta * coldness])
+    return loss, _JSSaved(
+        sides,
+        [sums["q"], sums["p"]],
+        [(1.0 - beta) * inverse_temperature, beta * inverse_temperature],
+    )
 
 
 def _js_rule(tile: Tile, cotangent: Array, saved: _JSSaved) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxloss._core.formula import Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import AxisName, Implementation, Input, explains_options
+from jaxloss._core.options import MEMORY_LIMIT, AxisName, Implementation, Input, explains_options
 from jaxloss._core.sparse_labels import Positives
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline import arguments
@@ -34,6 +34,7 @@ def linear_sigmoid_cross_entropy(
     normalizer: Input | None = None,
     axis_name: AxisName = None,
     implementation: Implementation = None,
+    memory_limit: int = MEMORY_LIMIT,
 ) -> Array:
     """Sigmoid cross-entropy of `scale * (features @ kernel) + bias`, without those logits.
 
@@ -76,4 +77,5 @@ def linear_sigmoid_cross_entropy(
         where=where,
         axis_name=axis_name,
         implementation=implementation,
+        memory_limit=memory_limit,
     )

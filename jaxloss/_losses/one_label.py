@@ -1,13 +1,14 @@
 """Softmax losses with one class index for each example.
 
-The label is left out of the denominator's sum, so a confident, correct example keeps its small
-loss and gradient. Each `forward` also saves the coefficients of its gradient: see `_Softmax.saved`.
+Each is an `Objective` on the summaries of `_core/softmax.py`. This file takes those from dense
+logits, and `_backends/head` from a layer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Unpack
+from functools import partial
+from typing import Any, NamedTuple, Unpack, get_args
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,22 +16,22 @@ from jax import Array
 from jaxloss._core.domains import NOT_NEGATIVE
 from jaxloss._core.formula import (
     Formula,
-    OneLabel,
     Operand,
     Role,
     Row,
     Term,
     Tile,
     class_weights_of,
-    one_label_rule,
     unmasked,
 )
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.numerics import at_least, log1p, lowest, power, surprise_per_miss, times
+from jaxloss._core.numerics import finite, lowest, power, surprise_per_miss, times
 from jaxloss._core.options import Axis, AxisName, Input, Options, Statistic, explains_options
+from jaxloss._core.softmax import Entropy, LogitGrad, Objective, Slopes, Softmax, Uniform, at_listed
 from jaxloss._losses.softmax import (
     WEIGHTS_AND_SMOOTHING,
     apart_from_peak,
+    cross_entropy,
     excess_of,
     share_of_each_class,
 )
@@ -84,58 +85,32 @@ def softmax_cross_entropy_with_integer_labels(
     return compute(_INTEGER, **locals())
 
 
-class _Softmax(NamedTuple):
-    """A softmax with its label set apart. Logits are less their maximum, `peak`."""
-
+class _Saved(NamedTuple):
     row: Row
     labels: Array
-    peak: Array
-    logits: Callable[[Tile], Array]
+    logits: Callable[[Tile], Array]  # Less their maximum.
     others: Callable[[Tile], Array]  # The exponentials, with 0 at the label.
-    sums: dict[str, Array]
-    label_tile: Tile
-    own: Array  # The label's exponential.
-    total: Array
-    log_total: Array
+    softmax: Softmax
+    slopes: Slopes
 
-    @property
-    def log_prob(self) -> Array:
-        return self.logits(self.label_tile) - self.log_total
-
-    @property
-    def missing(self) -> Array:
-        """1 less the label's probability, without the subtraction. A row of -inf has lost all."""
-        return jnp.where(self.own == 0, 1.0, self.sums["rest"] / self.total)
-
-    @property
-    def entropy(self) -> Array:
-        """From sums of its own, which set the peak apart: the label need not be the peak."""
-        return at_least(log1p(excess_of(self.sums)) + self.mean_drop, 0.0)
-
-    @property
-    def mean_drop(self) -> Array:
-        """How far a class that is drawn from the softmax lies below the peak."""
-        return self.sums["drop"] / (1.0 + excess_of(self.sums))
-
-    def saved(
-        self, surprise: Array | float, logsumexp: Array | float = 0.0, **more: Any
-    ) -> OneLabel:
-        """For a loss with these slopes in `-log_prob` and in `logsumexp`."""
-        of_others = (surprise + logsumexp) / self.total
-        at_label = logsumexp * (self.own / self.total) - surprise * self.missing
-        return OneLabel(self.row, self.labels, self.others, of_others, at_label, **more)
+    def statistic(self, name: str) -> Array:
+        return self.softmax.statistic(name)
 
 
-def _softmax(row: Row, labels: Array, smooths: bool = False, has_entropy: bool = False) -> _Softmax:
+def _forward(
+    objective: Objective, row: Row, labels: Array, statistics: Sequence[str] = (), **options: Array
+) -> tuple[Array, _Saved]:
+    """Takes the summaries of dense logits."""
     (peak,), (logits,) = row.centred("logits")
+    smooths = "label_smoothing" in options
 
     def others(tile: Tile) -> Array:
         return row.replaced(tile, jnp.exp(logits(tile)), labels, 0.0)
 
     def summands(tile: Tile) -> dict[str, Array]:
         x, found = logits(tile), {"rest": others(tile)}
-        if has_entropy:
-            found.update(apart_from_peak(x), drop=jnp.exp(x) * -_finite(x))
+        if "entropy" in statistics:
+            found.update(apart_from_peak(x), drop=jnp.exp(x) * -finite(x))
         if smooths and "class_weights" in tile:
             weights = class_weights_of(tile)
             # The mass shows an infinite weight. Here it would be NaN at the peak.
@@ -144,91 +119,57 @@ def _softmax(row: Row, labels: Array, smooths: bool = False, has_entropy: bool =
             found.update(gap=unmasked(tile, -x))
         return found
 
-    sums, label_tile = row.sum(summands), row.at(labels)
-    own = jnp.exp(logits(label_tile))
-    excess = at_least(sums["rest"] + (own - 1.0), 0.0)
-    parts = row, labels, peak, logits, others, sums, label_tile, own
-    return _Softmax(*parts, total=1.0 + excess, log_total=log1p(excess))
+    sums, at_label, uniform = row.sum(summands), row.at(labels), None
+    if smooths:
+        share = share_of_each_class(row, one := jnp.ones_like(options["label_smoothing"]))
+        uniform = Uniform(
+            share * sums["gap"], share * sums["mass"] if "mass" in sums else one, share
+        )
+    softmax = Softmax(
+        peak,
+        listed := logits(at_label),
+        class_weights_of(at_label),
+        jnp.exp(listed),
+        sums["rest"],
+        Entropy(0.0, excess_of(sums), sums["drop"]) if "entropy" in statistics else None,
+        uniform,
+        row.argmax(peak) if "prediction" in statistics else None,
+    )
+    terms, slopes = objective(softmax, **options)
+    return terms, _Saved(row, labels, logits, others, softmax, slopes)
 
 
-def _integer_forward(
-    row: Row,
-    labels: Array,
-    label_smoothing: Array | None = None,
-    z_loss: Array | None = None,
-    statistics: Sequence[str] = (),
-) -> tuple[Array, OneLabel]:
-    softmax = _softmax(row, labels, label_smoothing is not None, "entropy" in statistics)
-    logsumexp, hard = softmax.peak + softmax.log_total, class_weights_of(softmax.label_tile)
-    hard *= 1.0 if label_smoothing is None else 1.0 - label_smoothing
-    loss = times(hard, softmax.log_total - softmax.logits(softmax.label_tile))
-    pull, share = jnp.zeros_like(loss), None  # `pull` is the slope in `logsumexp`.
-    if label_smoothing is not None:
-        share = share_of_each_class(row, label_smoothing)
-        pull = times(share, softmax.sums["mass"]) if "mass" in softmax.sums else label_smoothing
-        loss += times(share, softmax.sums["gap"]) + pull * softmax.log_total
-    if z_loss is not None:
-        loss += times(z_loss, logsumexp * logsumexp)
-        pull += 2.0 * times(z_loss, logsumexp)
-
-    found = {"log_prob": softmax.log_prob, "logsumexp": _logsumexp(softmax)}
-    if "entropy" in statistics:
-        found["entropy"] = softmax.entropy
-    if "prediction" in statistics:
-        found["prediction"] = row.argmax(softmax.peak)
-    return loss, softmax.saved(hard, pull, share=share, statistics=found)
+def _rule(tile: Tile, cotangent: Array, saved: _Saved, **of_statistics: Array) -> dict[str, Array]:
+    slopes = saved.slopes.pulled_back(cotangent, **of_statistics)
+    dz = LogitGrad.of(saved.softmax, slopes, slopes.log_probs)
+    elsewhere = dz.along(saved.others(tile), saved.logits(tile))
+    gradient = saved.row.replaced(tile, elsewhere, saved.labels, at_listed(saved.softmax, slopes))
+    if dz.gamma is not None:
+        weights = class_weights_of(tile)
+        gradient -= times(dz.gamma, weights) if "class_weights" in tile else dz.gamma * weights
+    return {"logits": gradient}
 
 
-def _logsumexp(softmax: _Softmax) -> Array:
-    is_empty = softmax.own + softmax.sums["rest"] == 0
-    return jnp.where(is_empty, -jnp.inf, softmax.peak + softmax.log_total)
-
-
-def _log_prob_forward(row: Row, labels: Array) -> tuple[Array, OneLabel]:
-    softmax = _softmax(row, labels)
-    return softmax.log_prob, softmax.saved(surprise=-1.0)
-
-
-def _logsumexp_forward(row: Row, labels: Array) -> tuple[Array, OneLabel]:
-    softmax = _softmax(row, labels)
-    return _logsumexp(softmax), softmax.saved(surprise=0.0, logsumexp=1.0)
-
-
-def _entropy_forward(row: Row, labels: Array) -> tuple[Array, _Softmax]:
-    softmax = _softmax(row, labels, has_entropy=True)
-    return softmax.entropy, softmax
-
-
-def _entropy_rule(tile: Tile, cotangent: Array, saved: _Softmax) -> dict[str, Array]:
-    x = saved.logits(tile)
-    return {"logits": (cotangent / saved.total) * jnp.exp(x) * (-_finite(x) - saved.mean_drop)}
-
-
-def _finite(logits: Array) -> Array:
-    """Where the exponential is 0, a logit of -inf would make their product NaN."""
-    return jnp.maximum(logits, lowest(logits.dtype) / 2)
-
-
-_LOGITS_AND_INDICES = {
-    "logits": Operand(Role.LOGITS),
-    "labels": Operand(Role.EXAMPLE, hint="For dense labels use softmax_cross_entropy."),
-}
-_INTEGER = Formula(
-    _integer_forward,
-    one_label_rule,
-    Term.ROW,
-    _LOGITS_AND_INDICES
-    | WEIGHTS_AND_SMOOTHING
-    | {
-        "z_loss": Operand(Role.SCALAR, NOT_NEGATIVE, neutral=0),
+def one_label_formula(objective: Objective, options: dict[str, Operand], **traits: Any) -> Formula:
+    labels = Operand(Role.EXAMPLE, hint="For dense labels use softmax_cross_entropy.")
+    operands = {
+        "logits": Operand(Role.LOGITS),
+        "labels": labels,
         "statistics": Operand(Role.SETTING),
-    },
-    statistics={
-        "log_prob": Formula(_log_prob_forward, one_label_rule, Term.ROW, _LOGITS_AND_INDICES),
-        "logsumexp": Formula(_logsumexp_forward, one_label_rule, Term.ROW, _LOGITS_AND_INDICES),
-        "entropy": Formula(_entropy_forward, _entropy_rule, Term.ROW, _LOGITS_AND_INDICES),
-        "prediction": None,
-    },
+    }
+    return Formula(
+        partial(_forward, objective),
+        _rule,
+        Term.ROW,
+        operands | options,
+        get_args(Statistic.__value__),
+        objective,
+        **traits,
+    )
+
+
+_INTEGER = one_label_formula(
+    cross_entropy, WEIGHTS_AND_SMOOTHING | {"z_loss": Operand(Role.SCALAR, NOT_NEGATIVE, neutral=0)}
 )
 
 
@@ -267,18 +208,13 @@ def softmax_focal_loss(
     return compute(_FOCAL, **locals())
 
 
-def _focal_forward(row: Row, labels: Array, gamma: Array) -> tuple[Array, OneLabel]:
-    softmax = _softmax(row, labels)
-    surprise, miss = -softmax.log_prob, softmax.missing
-    focus = class_weights_of(softmax.label_tile) * power(miss, gamma)
-    hit = times(softmax.own / softmax.total, surprise_per_miss(surprise, miss))
-    return times(focus, surprise), softmax.saved(surprise=focus * (1.0 + gamma * hit))
+def _focal(softmax: Softmax, gamma: Array) -> tuple[Array, Slopes]:
+    nll, miss = -softmax.log_probs, softmax.missing
+    focus = softmax.weights * power(miss, gamma)
+    hit = times(softmax.own / softmax.total, surprise_per_miss(nll, miss))
+    return times(focus, nll), Slopes(-focus * (1.0 + gamma * hit))
 
 
-_FOCAL = Formula(
-    _focal_forward,
-    one_label_rule,
-    Term.ROW,
-    _LOGITS_AND_INDICES
-    | {"gamma": Operand(Role.SCALAR, NOT_NEGATIVE), "class_weights": Operand(Role.CLASS)},
+_FOCAL = one_label_formula(
+    _focal, {"gamma": Operand(Role.SCALAR, NOT_NEGATIVE), "class_weights": Operand(Role.CLASS)}
 )

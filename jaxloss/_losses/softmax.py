@@ -25,6 +25,7 @@ from jaxloss._core.formula import (
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import at_least, log1p, poison, times
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
+from jaxloss._core.softmax import Slopes, Softmax, required
 from jaxloss._core.sparse_labels import SparseLabels
 from jaxloss._pipeline.loss import compute
 
@@ -99,9 +100,37 @@ def _dense_forward(row: Row, label_smoothing: Array | None = None) -> tuple[Arra
 
 
 def _dense_rule(tile: Tile, cotangent: Array, saved: _DenseSaved) -> dict[str, Array]:
-    y = saved.labels(tile)
-    surplus = (saved.mass * jnp.exp(saved.logits(tile)) - y) - y * saved.excess
-    return {"logits": surplus * (cotangent / (1.0 + saved.excess))}
+    found = surplus(saved.logits(tile), saved.labels(tile), saved.mass, saved.excess)
+    return {"logits": found * (cotangent / (1.0 + saved.excess))}
+
+
+def surplus(logits: Array, labels: Array, mass: Array, excess: Array) -> Array:
+    """`mass * p - labels`, times the softmax's denominator."""
+    return (mass * jnp.exp(logits) - labels) - labels * excess
+
+
+def cross_entropy(
+    softmax: Softmax,
+    values: Array | None = None,
+    label_smoothing: Array | None = None,
+    z_loss: Array | None = None,
+) -> tuple[Array, Slopes]:
+    """The `Objective` for labels that are `values` at the listed classes, or 1 at the only one."""
+    hard = softmax.weights if values is None else times(values, softmax.weights)
+    hard *= 1.0 if label_smoothing is None else 1.0 - label_smoothing
+    loss, slopes = times(hard, softmax.log_total - softmax.listed), Slopes(-hard)
+    loss = loss if values is None else loss.sum(-1, keepdims=True)
+    if label_smoothing is not None:
+        uniform, slopes = required(softmax.uniform), slopes._replace(uniform=label_smoothing)
+        loss += (
+            times(label_smoothing, uniform.gap)
+            + times(label_smoothing, uniform.weight) * softmax.log_total
+        )
+    if z_loss is not None:
+        logsumexp = softmax.shift + softmax.log_total
+        loss += times(z_loss, logsumexp * logsumexp)
+        slopes = slopes._replace(logsumexp=2.0 * times(z_loss, logsumexp))
+    return loss, slopes
 
 
 _DENSE = Formula(
@@ -117,6 +146,7 @@ _DENSE = Formula(
         ),
     }
     | WEIGHTS_AND_SMOOTHING,
+    objective=cross_entropy,
 )
 
 

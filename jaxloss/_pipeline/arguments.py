@@ -1,6 +1,7 @@
 """Sorts what the user passed into arrays to trace and values that shape the program."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
@@ -12,7 +13,7 @@ from jax import Array
 
 from jaxloss._core.formula import Formula, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import Reduction
+from jaxloss._core.options import MEMORY_LIMIT, Reduction
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 
 _INT32 = np.iinfo(np.int32)
@@ -31,6 +32,7 @@ class Request:
     # The mesh axes that split the classes, or that split examples and classes alike.
     axis_name: Any = None
     ring_name: Any = None
+    memory_limit: int = MEMORY_LIMIT
     is_fusable: bool = False
 
 
@@ -58,17 +60,23 @@ def sort(
             elif value != operand.neutral:
                 arrays[name] = float(value)
         elif value is not None or (operand and operand.role not in (Role.CLASS, Role.SCALAR)):
-            arrays[name] = _converted(name, value, bool(operand and operand.role is Role.EXAMPLE))
+            arrays[name] = converted(
+                name, value, bool(operand and operand.role in (Role.EXAMPLE, Role.LISTED))
+            )
     request = Request(
         formula, tuple(settings), **static, is_fusable=_is_fusable(arrays[formula.predictions])
     )
     require_choice("reduction", request.reduction, get_args(Reduction.__value__))
-    if not isinstance(statistics := dict(settings).get("statistics", ()), tuple):
-        raise TypeError(f"statistics must be a tuple of names, such as ({statistics!r},).")
-    for name in statistics:
-        require_choice("Each of statistics", name, tuple(formula.statistics))
+    statistic_names(dict(settings).get("statistics", ()), formula.statistics)
     if not isinstance(request.ignore_index, numbers.Integral | None):
         raise TypeError(f"ignore_index must be an int or None, but is {request.ignore_index!r}.")
+    if not isinstance(request.memory_limit, numbers.Real):
+        raise TypeError(f"memory_limit must be a number of bytes, but is {request.memory_limit!r}.")
+    if not 2**20 <= request.memory_limit < math.inf:
+        raise ValueError(
+            "memory_limit is in bytes, and must be finite and at least 1 MiB (2**20), but is "
+            f"{request.memory_limit}."
+        )
     return request, arrays
 
 
@@ -90,6 +98,14 @@ def _is_fusable(predictions: Any) -> bool:
     return name in ("convert_element_type", "slice", "dynamic_slice", "mul", "div", "tanh")
 
 
+def statistic_names(statistics: Any, choices: tuple[str, ...]) -> tuple[str, ...]:
+    if not isinstance(statistics, tuple | list):
+        raise TypeError(f"statistics must be a tuple of names, such as ({statistics!r},).")
+    for name in statistics:
+        require_choice("Each of statistics", name, choices)
+    return tuple(statistics)
+
+
 def require_choice(name: str, value: Any, choices: tuple) -> None:
     if value not in choices:
         raise ValueError(
@@ -109,7 +125,7 @@ def _hashable(name: str, value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _converted(name: str, value: Any, holds_indices: bool) -> Any:
+def converted(name: str, value: Any, holds_indices: bool = False) -> Any:
     if isinstance(value, Positives):
         return Positives(as_array("Positives.indices", value.indices, holds_indices=True))
     if isinstance(value, SparseLabels):
@@ -186,5 +202,5 @@ def scalar(name: str, value: Any) -> Array:
 
 def arithmetic_dtype(arrays: Iterable[Array]) -> np.dtype:
     """float32, or float64 if an array is. A Python scalar has no say."""
-    wide = any(a.dtype == jnp.float64 and not jax.typeof(a).weak_type for a in arrays)
+    wide = any(t.dtype == jnp.float64 and not t.weak_type for t in map(jax.typeof, arrays))
     return np.dtype(np.float64 if wide else np.float32)

@@ -5,20 +5,23 @@ Only then is it known which platform and how many devices the program is for, an
 what a backend does: derivatives of the primitive come from the rule and from plain code.
 """
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, mlir, partial_eval
 
 from jaxloss._backends import BACKENDS
 from jaxloss._core.backend import Backend, Target
-from jaxloss._core.job import LOSS, Job, Operands, Wanted
+from jaxloss._core.job import COTANGENT_OF, KEPT, Job, Operands, Wanted
 from jaxloss._pipeline.arguments import require_choice
-from jaxloss._pipeline.forward_mode import tangent_of
+from jaxloss._pipeline.forward_mode import tangents_of
 from jaxloss._pipeline.primitives import (
     arithmetic_of,
     define,
@@ -48,6 +51,8 @@ def _run(target: Target, *arrays: Array, job: Job, names: tuple, wanted: tuple) 
         missing = {name: dtype for name, dtype in wanted if name not in found}
         if missing and _takes(backend, forced, job, operands, missing, target):
             found |= backend.evaluate(job, operands, missing, target)
+            if KEPT in missing and KEPT not in found:  # Its backward pass then reads none.
+                found |= job.zeros(operands, {KEPT: missing[KEPT]})
     return [found[name].astype(dtype) for name, dtype in wanted]
 
 
@@ -105,10 +110,17 @@ def _result_types(*types: Any, job: Job, names: tuple, wanted: tuple) -> list:
 def _batch(
     arrays: Sequence[Array], axes: Sequence, *, job: Job, names: tuple, wanted: tuple
 ) -> tuple:
-    """A `vmap` becomes one more leading axis, so that it stays one launch."""
+    """A `vmap` becomes one more leading axis, so that it stays one launch.
+
+    It keeps no block: the other pass may be mapped differently, and would misread it.
+    """
+    mapped = [given for given in zip(names, arrays, axes, strict=True) if given[0] != KEPT]
+    asked = {name: dtype for name, dtype in wanted if name != KEPT}
     # An operand that the batch shares needs a copy for each gradient that is wanted of it.
-    operands = with_leading_axis(names, arrays, axes, whole={job.lead(names), *dict(wanted)})
-    return list(evaluate(job, operands, dict(wanted)).values()), [0] * len(wanted)
+    operands = with_leading_axis(*zip(*mapped, strict=True), whole={job.lead(names), *asked})
+    found = evaluate(dataclasses.replace(job, kept=None), operands, asked)
+    found |= job.zeros(operands, {name: dtype for name, dtype in wanted if name == KEPT})
+    return [found[name] for name, _ in wanted], [None if name == KEPT else 0 for name, _ in wanted]
 
 
 def _jvp(
@@ -116,30 +128,39 @@ def _jvp(
 ) -> tuple:
     """Serves the second and higher derivatives. The first is the `custom_vjp` in `loss.py`."""
     operands = dict(zip(names, arrays, strict=True))
-    moves = {name: move for name, move in zip(names, tangents, strict=True) if is_moving(move)}
-    found = evaluate(job, operands, dict(wanted))
-    changes = {k: tangent(job, k, v, operands, moves) for k, v in found.items() if k not in names}
+    found, plain_job = evaluate(job, operands, dict(wanted)), dataclasses.replace(job, kept=None)
+    moves = {k: move for k, move in zip(names, tangents, strict=True) if is_moving(move)}
+    moves = {k: move for k, move in moves.items() if k != "cotangent" and k not in COTANGENT_OF}
+    dtypes, of_statistic = (
+        {k: v.dtype for k, v in moves.items()},
+        {v: k for k, v in COTANGENT_OF.items()},
+    )
+
+    def pull(arrays: Sequence[Array], cotangents: Operands) -> list[Array]:
+        saved = dict(zip(names, arrays, strict=True))
+        given = {of_statistic.get(name, "cotangent"): ct for name, ct in cotangents.items()}
+        given = {"cotangent": jnp.zeros_like(saved["cotangent"])} | given
+        return list(evaluate(plain_job, saved | given, dtypes).values())
+
+    values = {name: value for name, value in found.items() if name not in names}
+    changes = tangents_of(values, pull, arrays, list(moves.values()))
     if gradients := tuple(pair for pair in wanted if pair[0] in names):
-        plain = partial(_run, _DIFFERENTIABLE, job=job, names=names, wanted=gradients)
+        plain = partial(_run, _DIFFERENTIABLE, job=plain_job, names=names, wanted=gradients)
         changes |= zip(dict(gradients), jvp_of_moving(plain, arrays, tangents)[1], strict=True)
     return list(found.values()), [changes[name] for name in found]
 
 
-def tangent(job: Job, name: str, value: Array, operands: Operands, moves: Operands) -> Array:
-    """How the loss or a statistic changes when the operands move, according to its rule."""
-    if name != LOSS:
-        if (statistic := job.of_statistic(name)) is None:
-            return tangent_of(value, lambda *_: [], [], [])
-        unread = {"weights", *job.formula.operands} - statistic.formula.operands.keys()
-        job, operands = statistic, {k: v for k, v in operands.items() if k not in unread}
-    moves = {k: move for k, move in moves.items() if k in operands and k != "cotangent"}
-    names, dtypes = tuple(operands), {k: move.dtype for k, move in moves.items()}
-
-    def pull(arrays: Sequence[Array], cotangent: Array) -> list[Array]:
-        saved = dict(zip(names, arrays, strict=True))
-        return list(evaluate(job, saved | {"cotangent": cotangent}, dtypes).values())
-
-    return tangent_of(value, pull, list(operands.values()), list(moves.values()))
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Drops the gradients, or the kept block, that the backward pass turned out not to read."""
+    equation = rest[-1]  # JAX 0.12 passes one more argument before it.
+    job, wanted = equation.params["job"], equation.params["wanted"]
+    if not any(used):
+        return [False] * len(equation.invars), None
+    # A kernel is chosen by whether the loss comes with its gradient, so the values stay.
+    keep = [is_used or name in job.values for (name, _), is_used in zip(wanted, used, strict=True)]
+    parameters = equation.params | {"wanted": tuple(itertools.compress(wanted, keep))}
+    results = list(itertools.compress(equation.outvars, keep))
+    return [True] * len(equation.invars), equation.replace(outvars=results, params=parameters)
 
 
 primitive = define("jaxloss_evaluate", _result_types, _batch)
@@ -147,3 +168,4 @@ mlir.register_lowering(primitive, partial(_lower, "other"))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(primitive, partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[primitive] = _jvp
+partial_eval.dce_rules[primitive] = _prune

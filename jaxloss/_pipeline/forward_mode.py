@@ -16,68 +16,71 @@ from jax.interpreters import ad, mlir
 from jaxloss._core.job import Operands
 from jaxloss._pipeline.primitives import define, jvp_of_moving
 
-# Given the residuals and the output's cotangent, the cotangent of each input.
-type Pullback = Callable[[Sequence[Array], Array], Sequence[Array]]
+# Given the residuals, and the cotangents of those outputs that have any, that of each input.
+type Pullback = Callable[[Sequence[Array], Operands], Sequence[Array]]
+type Outputs = tuple[tuple[str, Any], ...]  # The name and the type of each.
 
 
 def with_forward_mode(
-    ruled: Callable[[Operands, Operands], tuple[Array, Operands]],
-    others_tangent: Callable[[str, Array, Operands, Operands], Array],
-    operands: Operands,
-) -> tuple[Array, Operands]:
-    """`ruled(moving, fixed)`, in every mode of differentiation. `custom_vjp` allows only one.
-
-    Its rule covers its first result. `others_tangent(name, result, operands, their tangents)`
-    covers the rest.
-    """
+    ruled: Callable[[Operands, Operands], Operands], operands: Operands
+) -> Operands:
+    """`ruled(varied, fixed)`, in every mode of differentiation. `custom_vjp` allows only one."""
     function = jax.custom_jvp(partial(ruled, {}))
 
     @partial(function.defjvp, symbolic_zeros=True)
-    def _(primals: tuple[Operands], tangents: tuple[Operands]) -> tuple[tuple, tuple]:
+    def _(primals: tuple[Operands], tangents: tuple[Operands]) -> tuple[Operands, Operands]:
         moves = {
             name: tangent
             for name, tangent in tangents[0].items()
             if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
         }
         fixed = dict(primals[0])
-        moving = {name: fixed.pop(name) for name in moves}
-        value, pull_back, others = jax.vjp(lambda x: ruled(x, fixed), moving, has_aux=True)
+        varied = {name: fixed.pop(name) for name in moves}
+        values, pull_back = jax.vjp(lambda x: ruled(x, fixed), varied)
         residuals, structure = jax.tree.flatten(pull_back)
+        zeros = {name: ad.Zero(jax.typeof(v).to_ct_aval()) for name, v in values.items()}
 
-        def pull(residuals: Sequence[Array], cotangent: Array) -> list[Array]:
-            return jax.tree.leaves(jax.tree.unflatten(structure, residuals)(cotangent))
+        def pull(residuals: Sequence[Array], cotangents: Operands) -> list[Array]:
+            return jax.tree.leaves(jax.tree.unflatten(structure, residuals)(zeros | cotangents))
 
-        change = tangent_of(value, pull, residuals, jax.tree.leaves(moves))
-        changes = {k: others_tangent(k, v, primals[0], moves) for k, v in others.items()}
-        return (value, others), (change, changes)
+        return values, tangents_of(values, pull, residuals, jax.tree.leaves(moves))
 
     return function(operands)
 
 
-def tangent_of(
-    output: Array, pull: Pullback, residuals: Sequence[Array], tangents: Sequence[Array]
-) -> Array:
-    """How `output` changes when its inputs change by `tangents`, according to `pull`."""
-    if not tangents:
-        return ad.zeros_like_aval(jax.typeof(output).to_tangent_aval())
-    parameters = {"pull": pull, "saved": len(residuals), "output": jax.typeof(output)}
-    return _jacobian.bind(*residuals, *tangents, **parameters)[0]
+def tangents_of(
+    values: Operands, pull: Pullback, residuals: Sequence[Array], tangents: Sequence[Array]
+) -> Operands:
+    """How `values` change when their inputs change by `tangents`, according to `pull`."""
+    types = {name: jax.typeof(value) for name, value in values.items()}
+    outputs = tuple((k, v) for k, v in types.items() if tangents and v.dtype.kind == "f")
+    parameters = {"pull": pull, "saved": len(residuals), "outputs": outputs}
+    found = _jacobian.bind(*residuals, *tangents, **parameters) if outputs else []
+    zeros = {
+        k: ad.zeros_like_aval(v.to_tangent_aval())
+        for k, v in types.items()
+        if k not in dict(outputs)
+    }
+    return zeros | dict(zip(dict(outputs), found, strict=True))
 
 
-def _push(*operands: Array, pull: Pullback, saved: int, output: Any) -> list[Array]:
-    # `pull` is linear in the cotangent, so its derivative is the same at any point.
-    anywhere = ad.zeros_like_aval(output) + 1
-    _, transposed = jax.vjp(lambda cotangent: list(pull(operands[:saved], cotangent)), anywhere)
-    return list(transposed(list(operands[saved:])))
+def _push(*operands: Array, pull: Pullback, saved: int, outputs: Outputs) -> list[Array]:
+    # `pull` is linear in the cotangents, so its derivative is the same at any point.
+    anywhere = {name: ad.zeros_like_aval(type_) + 1 for name, type_ in outputs}
+    _, transposed = jax.vjp(lambda cotangents: list(pull(operands[:saved], cotangents)), anywhere)
+    (found,) = transposed(list(operands[saved:]))
+    return [found[name] for name, _ in outputs]
 
 
-def _transpose(cotangents: list, *operands: Any, pull: Pullback, saved: int, output: Any) -> list:
-    if isinstance(cotangents[0], ad.Zero):
+def _transpose(
+    cotangents: list, *operands: Any, pull: Pullback, saved: int, outputs: Outputs
+) -> list:
+    pairs = zip(dict(outputs), cotangents, strict=True)
+    if not (given := {name: ct for name, ct in pairs if not isinstance(ct, ad.Zero)}):
         return [None] * len(operands)
-    found = pull(operands[:saved], cotangents[0])
-    pairs = zip(found, operands[saved:], strict=True)
+    found = zip(pull(operands[:saved], given), operands[saved:], strict=True)
     return [None] * saved + [
-        ct if ad.is_undefined_primal(tangent) else None for ct, tangent in pairs
+        ct if ad.is_undefined_primal(tangent) else None for ct, tangent in found
     ]
 
 
@@ -86,24 +89,27 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **parameters: Any) -
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence, *, pull: Pullback, saved: int, output: Any
+    operands: Sequence[Array], axes: Sequence, *, pull: Pullback, saved: int, outputs: Outputs
 ) -> tuple:
     def mapped(of: Callable) -> Callable:
         return jax.vmap(of, tuple(axes))
 
+    def zeros(*_: Array) -> list[Array]:
+        return [ad.zeros_like_aval(type_) for _, type_ in outputs]
+
     # `vmap` itself knows how the new axis is sharded.
     tangents = mapped(lambda *operands: operands[saved:])(*operands)
-    (batched,) = jax.make_jaxpr(mapped(lambda *_: ad.zeros_like_aval(output)))(*operands).out_avals
+    types = jax.make_jaxpr(mapped(zeros))(*operands).out_avals
     pulls = jax.vmap(pull, (tuple(axes[:saved]), 0))
     parameters = {
-        "pull": lambda saved, ct: pulls(tuple(saved), ct),
+        "pull": lambda saved, cotangents: pulls(tuple(saved), cotangents),
         "saved": saved,
-        "output": batched,
+        "outputs": tuple(zip(dict(outputs), types, strict=True)),
     }
-    return _jacobian.bind(*operands[:saved], *tangents, **parameters), [0]
+    return _jacobian.bind(*operands[:saved], *tangents, **parameters), [0] * len(outputs)
 
 
-_jacobian = define("jaxloss_jacobian", lambda *_, output, **__: [output], _batch)
+_jacobian = define("jaxloss_jacobian", lambda *_, outputs, **__: [*dict(outputs).values()], _batch)
 mlir.register_lowering(_jacobian, mlir.lower_fun(_push))
 ad.primitive_transposes[_jacobian] = _transpose
 ad.primitive_jvps[_jacobian] = _jvp

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jaxloss._backends import head
 from jaxloss._core.formula import Formula
-from jaxloss._core.job import LOSS, Job, Operands, linear_sides
+from jaxloss._core.job import COTANGENT_OF, KEPT, LOSS, Job, Operands, Wanted, linear_sides
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import times
-from jaxloss._pipeline import arguments, dispatch, reduction, shapes, sharding, validity
+from jaxloss._pipeline import arguments, reduction, shapes, sharding, validity
 from jaxloss._pipeline.arguments import Request
 from jaxloss._pipeline.forward_mode import with_forward_mode
 from jaxloss._pipeline.primitives import arithmetic_of
@@ -43,67 +46,81 @@ def _jaxloss(request: Request, arrays: dict[str, Any]) -> tuple[Any, validity.Fi
         operands, findings = validity.screen(job, operands, layout, request.ignore_index)
         factor = reduction.factor(request.reduction, normalizer, batch, job, operands, layout)
         operands = sharding.localise(job, operands | {"cotangent": factor}, layout)
-        ruled, of_statistic = partial(_with_rule, job, layout), partial(dispatch.tangent, job)
-        loss = partial(with_forward_mode, ruled, of_statistic)
+        loss = partial(with_forward_mode, partial(_with_rule, job, layout))
         is_layer = linear_sides(operands) and not layout.ring  # `vmap` may name a ring's axis.
-        return *(vmap_first(loss, job, operands) if is_layer else loss(operands)), findings
+        values = vmap_first(loss, job, operands) if is_layer else loss(operands)
+        return values[LOSS], {name: values[name] for name in job.statistics}, findings
 
     loss, statistics, findings = sharding.on_each_shard(on_one_device, request, job, operands)
     result: Any = loss.squeeze(job.sum_axes)
     if "statistics" in dict(job.settings):
-        result = result, {name: value.squeeze(job.class_axis) for name, value in statistics.items()}
+        lists = {"log_probs"}
+        result = (
+            result,
+            {k: v if k in lists else v.squeeze(job.class_axis) for k, v in statistics.items()},
+        )
     return result, findings, validity.any_invalid(findings)
 
 
-def _with_rule(
-    job: Job, layout: Layout, moving: Operands, fixed: Operands
-) -> tuple[Array, Operands]:
-    """The reduced loss and its statistics, as a `custom_vjp` in the operands that are `moving`.
+def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> Operands:
+    """The reduced loss and its statistics, as one `custom_vjp` in the operands that are `varied`.
 
     The reduction's factor travels as "cotangent": it is what a cotangent of 1 becomes.
     """
+    gradients = {name: array.dtype for name, array in varied.items() if name != "cotangent"}
+    is_scalar = _is_scalar(job, layout, fixed | varied)
+    early, varies_factor = is_scalar and _can_write_early(job, gradients), "cotangent" in varied
+    job = job if is_scalar else head.keeping(job, fixed | varied, gradients)
     evaluate = partial(sharding.evaluate, job, layout)
-    gradients = {name: array.dtype for name, array in moving.items() if name != "cotangent"}
-    early = _writes_gradients_early(job, layout, fixed | moving, gradients)
-    factor_moves = "cotangent" in moving
+
+    def values(operands: Operands, more: Wanted) -> tuple[Operands, Array, Operands]:
+        found = evaluate(operands, job.values | more)
+        results = {name: found.pop(name) for name in job.values}
+        return results | {LOSS: times(operands["cotangent"], results[LOSS])}, results[LOSS], found
 
     @arithmetic_of(job)
-    def forward(moving: Operands, fixed: Operands, early: bool = early) -> tuple[tuple, tuple]:
-        operands = fixed | moving
-        found = evaluate(operands, job.values | gradients if early else job.values)
-        total, factor = found.pop(LOSS), operands["cotangent"]
-        results = times(factor, total), {name: found.pop(name) for name in job.statistics}
-        return results, (found if early else operands, factor, total if factor_moves else None)
+    def forward(*arguments: Any) -> tuple[Operands, tuple]:
+        varied, fixed = custom_vjp_primal_tree_values(arguments)
+        operands, more = fixed | varied, {KEPT: np.dtype(np.uint16)} if job.kept else {}
+        results, total, found = values(operands, gradients if early else more)
+        # Only a statistic's cotangent can ask more of the backward pass than to scale.
+        saved = {"cotangent": operands["cotangent"]} if early and not job.statistics else operands
+        return results, (saved, found, total if varies_factor else None)
 
     @arithmetic_of(job)
-    def backward(residuals: tuple, cotangents: tuple) -> tuple[Operands, None]:
-        (saved, factor, total), cotangent = residuals, cotangents[0]
-        if early:
-            found = {name: _scaled(gradient, cotangent) for name, gradient in saved.items()}
+    def backward(residuals: tuple, cotangents: dict[str, Any]) -> tuple[Operands, None]:
+        (operands, found, total), of_loss = residuals, cotangents[LOSS]
+        given = {k: cotangents[v] for k, v in COTANGENT_OF.items() if v in cotangents}
+        given = {k: v for k, v in given.items() if not isinstance(v, SymbolicZero)}
+        factor = operands["cotangent"]
+        of_loss = job.zeros_of(of_loss.aval) if isinstance(of_loss, SymbolicZero) else of_loss
+        if early and not given:
+            found = {name: _scaled(gradient, of_loss) for name, gradient in found.items()}
         else:
-            found = evaluate(saved | {"cotangent": factor * cotangent}, gradients)
-        if factor_moves:
-            found["cotangent"] = sum_to(cotangent * total, factor)
-        return found, None
+            given |= {"cotangent": factor * of_loss} | ({} if early else found)
+            found = evaluate(operands | given, gradients)
+        return found | (
+            {"cotangent": sum_to(of_loss * total, factor)} if varies_factor else {}
+        ), None
 
-    loss = jax.custom_vjp(lambda moving, fixed: forward(moving, fixed, early=False)[0])
-    loss.defvjp(lambda moving, fixed: forward(moving, fixed), backward)
-    return loss(moving, fixed)
+    loss = jax.custom_vjp(arithmetic_of(job)(lambda varied, fixed: values(fixed | varied, {})[0]))
+    loss.defvjp(forward, backward, symbolic_zeros=True)
+    return loss(varied, fixed)
 
 
-def _writes_gradients_early(
-    job: Job, layout: Layout, operands: Operands, gradients: Mapping[str, Any]
-) -> bool:
-    """Whether the forward pass also computes the gradients, for the backward pass to scale.
+def _is_scalar(job: Job, layout: Layout, operands: Operands) -> bool:
+    """A ring adds up the gradients of all its devices, so they must share their cotangent."""
+    is_shared = not set(layout.ring) & set(layout.kept(job))
+    return is_shared and job.result_type(LOSS, job.dtype, operands).size == 1
 
-    That spares a kernel a second read of the logits, and `LinearLogits` a fourth matmul. It
-    takes a scalar loss. A float16 gradient would underflow before loss scaling could lift it.
+
+def _can_write_early(job: Job, gradients: Wanted) -> bool:
+    """Whether a scalar loss's forward pass also computes the gradients, for the other to scale.
+
+    That spares a kernel a second read of the logits, and `LinearLogits` a fourth matmul. A
+    float16 gradient would underflow before loss scaling could lift it.
     """
-    is_scalar = job.result_type(LOSS, job.dtype, operands).size == 1
-    # A ring adds up the gradients of all its devices, so they must share their cotangent.
-    is_scalar &= not set(layout.ring) & set(layout.kept(job))
-    has_range = all(jnp.finfo(dtype).nexp >= 8 for dtype in gradients.values())
-    return job.formula.takes_logits and is_scalar and has_range
+    return job.formula.takes_logits and all(jnp.finfo(d).nexp >= 8 for d in gradients.values())
 
 
 def _scaled(gradient: Array, cotangent: Array) -> Array:

@@ -42,6 +42,10 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
             operands |= view.sparse(value)
         elif operand.role is Role.CLASS:
             operands[name] = view.per_class(name, real(name, value))
+        elif operand.role is Role.LISTED:
+            operands[name] = view.listed(name, value)
+        elif operand.role is Role.CONSTANT:
+            operands[name] = view.with_rank(real(name, value).ravel())
         elif operand.role is Role.EXAMPLE:
             operands[name] = view.class_indices(name, value, operand.hint)
         else:
@@ -61,7 +65,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
 
     # Masks and indices that came as floats have no say in the precision.
     exact = {"where", "class_mask", INDICES}
-    exact |= {name for name, operand in formula.operands.items() if operand.role is Role.EXAMPLE}
+    exact |= {k for k, v in formula.operands.items() if v.role in (Role.EXAMPLE, Role.LISTED)}
     dtype = arithmetic_dtype(v for k, v in operands.items() if k not in exact | {"normalizer"})
     for name, value in operands.items():
         # With x64 enabled, Python scalars and lists of ints arrive in 64 bits.
@@ -83,6 +87,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         (),
         request.implementation,
         precision,
+        int(request.memory_limit),
         request.is_fusable,
     )
     return job, operands
@@ -198,17 +203,21 @@ class _View:
             raise ValueError(f"The predictions have no class to index: shape {self.shape}.")
         return jnp.expand_dims(array.reshape(self._terms), self.class_axis)
 
+    def listed(self, name: str, value: Any, hint: str = "") -> Array:
+        indices = _indices(name, value, hint)
+        if indices.shape[:-1] != self.shape[:-1] or indices.ndim == 0 or indices.dtype == jnp.bool_:
+            raise ValueError(
+                f"{name} must be integers of shape "
+                f"({', '.join([*map(str, self.shape[:-1]), 'K'])}), but is {indices.dtype} of "
+                f"shape {indices.shape}. For one class a row, pass indices[..., None]."
+            )
+        return indices
+
     def sparse(self, labels: Positives | SparseLabels) -> Operands:
         kind = type(labels).__name__
         if not self.shape or self.class_axes not in ((), (-1,)):
             raise ValueError(f"{kind} need logits with a class axis, and it must be the last.")
-        indices = _indices(f"{kind}.indices", labels.indices, "Pass dense labels as they are.")
-        if indices.shape[:-1] != self.shape[:-1] or indices.ndim == 0 or indices.dtype == jnp.bool_:
-            raise ValueError(
-                f"{kind}.indices must be integers of shape "
-                f"({', '.join([*map(str, self.shape[:-1]), 'K'])}), but is {indices.dtype} of "
-                f"shape {indices.shape}. For one class a row, pass indices[..., None]."
-            )
+        indices = self.listed(f"{kind}.indices", labels.indices, "Pass dense labels as they are.")
         parts = {INDICES: indices}
         if isinstance(labels, SparseLabels):
             parts[VALUES] = real("SparseLabels.values", labels.values)

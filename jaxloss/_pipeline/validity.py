@@ -55,20 +55,21 @@ def screen(
     if "class_mask" in operands:
         narrow("where", any_class(operands["class_mask"]))
 
-    for name in [name for name in operands if name == INDICES or job.role(name) is Role.EXAMPLE]:
+    lists = [name for name in operands if name == INDICES or job.role(name) is Role.LISTED]
+    for name in lists + [name for name in operands if job.role(name) is Role.EXAMPLE]:
         classes = mesh.whole_size(job.shape(operands)[axis], class_shards)
         given = _saturated(lax.stop_gradient(operands[name]))
         operands[name] = given.astype(jnp.int32)
         if ignore_index is not None:
             narrow("where", given != min(max(int(ignore_index), _INT32.min), _INT32.max))
         keep = operands["where"].any(axis, keepdims=True) if "where" in operands else True
-        title, indices = _index_domain(job, name, classes)
+        title, indices = _index_domain(job, name, classes, name in lists)
         valid = indices.contains(given)
         findings[indices.message(title)] = _find(~valid & keep, given)
         # The job itself checks a lone index's range.
-        if name == INDICES or given.dtype != jnp.int32:
+        if name in lists or given.dtype != jnp.int32:
             narrow("valid", valid.all(axis, keepdims=True))
-        if name != INDICES and "class_mask" in operands:
+        if name not in lists and "class_mask" in operands:
             counts = mesh.pick(operands["class_mask"], operands[name], axis, class_shards)
             findings[_ON_A_MASKED_CLASS] = _find(valid & ~counts & keep, given)
             narrow("valid", counts)
@@ -86,11 +87,17 @@ def screen(
     for name, value in operands.items():
         if (domain := job.domain(name)) and value.dtype != jnp.bool_:
             value = lax.stop_gradient(value).astype(job.dtype)
-            invalid = ~domain.contains(value) & keep
+            invalid = ~domain.contains(value) & _any_like(keep, value)
             if domain is CLASS_MASS:
                 invalid = _lacks_mass(value, keep, axis, class_shards)
             findings[domain.message(name.rpartition(".")[2])] = _find(invalid, value)
     return operands, findings
+
+
+def _any_like(keep: Any, value: Array) -> Any:
+    """Whether each entry of `value` meets anything that is kept, without broadcasting the two."""
+    axes = [axis for axis in range(jnp.ndim(keep)) if value.shape[axis] == 1]
+    return jnp.any(keep, axes, keepdims=True)
 
 
 def _lacks_mass(labels: Array, used: Any, axis: int, shards: mesh.Shards) -> Array:
@@ -98,13 +105,15 @@ def _lacks_mass(labels: Array, used: Any, axis: int, shards: mesh.Shards) -> Arr
     return ~is_mass(labels, mesh.sum_over(positive, shards)) & used
 
 
-def _index_domain(job: Job, name: str, classes: Any) -> tuple[str, Domain]:
+def _index_domain(job: Job, name: str, classes: Any, is_padded: bool) -> tuple[str, Domain]:
     sparse = "SparseLabels.indices" if job.by_row else "Positives.indices"
-    low, title, padding = (-1, sparse, " or -1") if name == INDICES else (0, name, "")
+    low, padding = (-1, " or -1") if is_padded else (0, "")
     hint = "-1 is the only padding" if low else "ignore_index= or where= skips padding"
     description = f"class indices in [0, {classes}){padding}"
     hint = f"Classes count from 0, and {hint}."
-    return title, Domain(description, low, classes - 1, whole=True, hint=hint)
+    return sparse if name == INDICES else name, Domain(
+        description, low, classes - 1, whole=True, hint=hint
+    )
 
 
 def _saturated(indices: Array) -> Array:

@@ -14,20 +14,18 @@ from jax.interpreters import ad, mlir
 from jaxloss._core.job import Job, Operands
 from jaxloss._pipeline.primitives import arithmetic_of, define, jvp_of_moving, with_leading_axis
 
-type Loss = Callable[[Operands], tuple[Array, Operands]]
+type Loss = Callable[[Operands], Operands]
 
 
-def vmap_first(loss: Loss, job: Job, operands: Operands) -> tuple[Array, Operands]:
+def vmap_first(loss: Loss, job: Job, operands: Operands) -> Operands:
     """`loss(operands)`, for a `loss` that takes any number of leading axes."""
-    value, *statistics = primitive.bind(
-        *operands.values(), loss=loss, job=job, names=tuple(operands)
-    )
-    return value, dict(zip(job.statistics, statistics, strict=True))
+    found = primitive.bind(*operands.values(), loss=loss, job=job, names=tuple(operands))
+    return dict(zip(job.values, found, strict=True))
 
 
 def _call(*arrays: Array, loss: Loss, job: Job, names: tuple) -> list[Array]:
-    value, statistics = loss(dict(zip(names, arrays, strict=True)))
-    return [value, *(statistics[name] for name in job.statistics)]
+    found = loss(dict(zip(names, arrays, strict=True)))
+    return [found[name] for name in job.values]
 
 
 def _result_types(*types: Any, loss: Loss, job: Job, names: tuple) -> list:

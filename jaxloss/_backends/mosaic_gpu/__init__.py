@@ -8,7 +8,8 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from jaxloss._backends import chunked, xla
+from jaxloss._backends import xla
+from jaxloss._backends.head import fallback
 from jaxloss._backends.mosaic_gpu import geometry, hardware, tensor_cores
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
@@ -21,7 +22,6 @@ _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 _MIN_ELEMENTS = 2**24
 _MIN_ELEMENTS_IN_SHORT_ROWS = 2**22
 _MIN_WIDTH = 2048
-_MIN_SIDE = 64  # The tensor cores pad examples and classes to this, at least.
 
 
 def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
@@ -51,6 +51,8 @@ def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
 
 def _unsupported_shape(job: Job, operands: Operands, gpu: hardware.Gpu) -> str | None:
     logits, width = operands["logits"], _row_width(job, operands)
+    if not job.formula.has_kernel:
+        return "only the tensor-core kernels take token_loss and log_probs"
     if job.class_shards:
         return "the row kernel needs all of an example's classes on one device"
     if job.by_row and geometry.row_cut(job, operands, gpu) is None:
@@ -65,12 +67,11 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
     if gpu is None or gpu.capability != hardware.HOPPER:  # No other has been measured.
         return False
     if linear_sides(operands):
-        *examples, classes = job.shape(operands)
-        is_large = math.prod(examples) * classes >= _MIN_ELEMENTS
-        if tensor_cores.unsupported(job, operands, gpu):
-            return is_large and classes >= geometry.MIN_LONG_ROW
-        is_whole = wanted == tensor_cores.written(job, operands, wanted)
-        return is_large and is_whole and min(math.prod(examples), classes) >= _MIN_SIDE
+        if not tensor_cores.unsupported(job, operands, gpu):
+            return tensor_cores.preferred(job, operands, wanted, target)
+        shape = job.shape(operands)  # Only an engine can keep a block, and so spare a matmul.
+        is_large = math.prod(shape) >= _MIN_ELEMENTS and shape[-1] >= geometry.MIN_LONG_ROW
+        return is_large and job.kept is None
     logits, width = operands["logits"], _row_width(job, operands)
     if job.is_fusable or wanted != _written(job, operands, wanted):
         return False
@@ -94,7 +95,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     gpu = hardware.gpu_of(target) or hardware.ANY_HOPPER
     if linear_sides(operands) and tensor_cores.unsupported(job, operands, gpu):
         dense = partial(_dense_block, target)
-        return chunked.in_blocks(dense, job, operands, wanted, target, is_kernel=True)
+        return fallback.evaluate(dense, job, operands, wanted, target, is_kernel=True)
     if linear_sides(operands):
         return tensor_cores.evaluate(job, operands, wanted, gpu, target)
     if not (wanted := _written(job, operands, wanted)):

@@ -1,6 +1,7 @@
-"""Launches a kernel whose inputs, outputs and scratch are named."""
+"""Launches a kernel whose inputs, outputs and scratch are pytrees."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,40 +9,45 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._core.job import Operands
-
 type Refs = dict[str, Any]
 
 
 def launch(
-    body: Callable[[Array, Refs, Refs, Refs], None],
-    inputs: Operands,
-    outputs: Mapping[str, jax.ShapeDtypeStruct | Array],
+    body: Callable[[Array, Any, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
     *,
     grid: int,
-    scratch: dict[str, Any] | None = None,
+    scratch: Any = None,
     cluster: int = 1,
     warpgroups: int | None = None,
-) -> Operands:
-    """Calls `body(grid index, inputs, outputs, scratch)`.
+) -> Any:
+    """Calls `body(grid index, inputs, outputs, scratch)`, each a pytree as it was given.
 
-    An output that is given as an array is updated in place.
+    An output is a type, or an array that is updated in place.
     A cluster's blocks lie along the axis "block", and a block's warpgroups along "warpgroup".
     """
+    wanted, structure = jax.tree.flatten(outputs)
+    updated = {place: jax.new_ref(v) for place, v in enumerate(wanted) if isinstance(v, Array)}
+    fresh = {place: type_ for place, type_ in enumerate(wanted) if place not in updated}
+    given, (spare, of_scratch) = jax.tree.leaves(inputs), jax.tree.flatten(scratch)
 
-    updated = {name: jax.new_ref(v) for name, v in outputs.items() if isinstance(v, Array)}
-    fresh = {name: type_ for name, type_ in outputs.items() if name not in updated}
+    def in_order(of_updated: Any, of_fresh: Any) -> Any:
+        found = dict(zip([*updated, *fresh], [*of_updated, *of_fresh], strict=True))
+        return structure.unflatten(found[place] for place in sorted(found))
 
-    def named(*refs: Any, **scratch_refs: Any) -> None:
-        input_refs = dict(zip(inputs, refs, strict=False))
-        output_refs = dict(zip([*updated, *fresh], refs[len(inputs) :], strict=True))
-        body(lax.axis_index("grid"), input_refs, output_refs, scratch_refs)
+    def named(*refs: Any) -> None:
+        counts = map(len, (given, updated, fresh, spare))
+        each = iter(refs)
+        read, rewritten, written, held = (list(itertools.islice(each, n)) for n in counts)
+        trees = jax.tree.structure(inputs).unflatten(read), in_order(rewritten, written)
+        body(lax.axis_index("grid"), *trees, of_scratch.unflatten(held))
 
     named.__name__ = f"jaxloss_{body.__name__}"
     call = plgpu.kernel(
         named,
         out_type=list(fresh.values()),
-        scratch_types=scratch or {},
+        scratch_types=spare,
         grid=(grid,),
         grid_names=("grid",),
         cluster=(cluster,) if cluster > 1 else (),
@@ -54,9 +60,9 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    found = dict(zip(fresh, call(*inputs.values(), *updated.values()), strict=True))
+    found = call(*given, *updated.values())
     # Without the barrier, XLA may point such an output at a slice that the kernel never writes.
-    return found | {k: lax.optimization_barrier(jax.freeze(ref)) for k, ref in updated.items()}
+    return in_order([lax.optimization_barrier(jax.freeze(ref)) for ref in updated.values()], found)
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any, dtype: Any = jnp.float32) -> Array:

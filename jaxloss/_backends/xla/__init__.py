@@ -8,7 +8,16 @@ from jaxloss._backends.xla import workarounds
 from jaxloss._backends.xla.rows import WholeRows
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
-from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides, masked, weighed
+from jaxloss._core.job import (
+    COTANGENT_OF,
+    LOSS,
+    Job,
+    Operands,
+    Wanted,
+    linear_sides,
+    masked,
+    weighed,
+)
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import poison
 
@@ -29,8 +38,8 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     found = {name: found[name] for name in wanted if name in found}
     found |= {name: sum_to(found[name], operands[name]) for name in found if name in operands}
 
-    def loss(moving: Operands) -> Array:
-        return _by_rule(job, _differentiable(job, operands | moving), Target(None))[LOSS]
+    def loss(others: Operands) -> Array:
+        return _by_rule(job, _differentiable(job, operands | others), Target(None))[LOSS]
 
     # The operands that a rule leaves out have no floor and no tail to lose.
     if others := {name: operands[name].astype(job.dtype) for name in wanted if name not in found}:
@@ -66,9 +75,9 @@ def _differentiable(job: Job, operands: Operands) -> Operands:
     for name, value in operands.items():
         # Masking only the terms would leave 0 * NaN in a derivative, so what is masked is valid.
         masks = operands if job.in_tile(name) or not job.by_row else _per_example(operands)
-        if name == "valid" or job.role(name) is Role.EXAMPLE:
+        if name == "valid" or job.role(name) in (Role.EXAMPLE, Role.LISTED):
             decoded[name] = masked(value, masks, True if name == "valid" else 0)
-        if decoded[name].dtype != job.dtype or name == "cotangent":
+        if decoded[name].dtype != job.dtype or name == "cotangent" or name in COTANGENT_OF:
             continue
         value = decoded[name] = masked(value.astype(job.dtype), masks, 0.5)  # In every domain.
         if domain := job.domain(name):  # A label on a bound keeps its whole derivative.

@@ -1,19 +1,21 @@
-"""`LinearLogits` on Hopper's tensor cores: the `Matmuls` of `chunked.factored`, and `grouped`."""
+"""`LinearLogits` on Hopper's tensor cores: two engines for `head`, and `grouped` divergences."""
 
-from jaxloss._backends.chunked import factored
+from functools import partial
+
+from jaxloss._backends import head
+from jaxloss._backends.head import plan, problem
+from jaxloss._backends.head.types import Engine
 from jaxloss._backends.mosaic_gpu.hardware import HOPPER, Gpu
 from jaxloss._core.backend import Target
 from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides
 
-_NARROW = 256  # Up to this depth, a warpgroup's registers hold a whole row of the gradient.
-_BLOCK_BYTES = 1248 * 2**20  # Few, large blocks spare passes over the sums of the gradients.
 _MATRICES = (".features", ".kernel")
 
 
 def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     if gpu.capability != HOPPER:
         return "the tensor-core kernels need compute capability 9.0 exactly"
-    if not _has_groups(job, operands) and (obstacle := factored.unsupported(job, operands)):
+    if not _has_groups(job, operands) and (obstacle := problem.unsupported(job, operands)):
         return f"the tensor-core kernels cannot take {obstacle}"
     dtypes = {str(value.dtype) for name, value in operands.items() if name.endswith(_MATRICES)}
     if others := dtypes - {"bfloat16"}:
@@ -21,26 +23,32 @@ def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     return None
 
 
-def written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
-    """Those of the results that `evaluate` can give."""
-    if not _has_groups(job, operands):
-        return factored.written(operands, wanted)
-    names = {LOSS, "weights", *(f"{_moving_side(wanted)}{part}" for part in _MATRICES)}
-    return {name: dtype for name, dtype in wanted.items() if name in names}
+def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
+    sizes, has_cap = problem.problem_of(job, operands, target), "logits.softcap" in operands
+    return wanted == _written(job, operands, wanted) and plan.suits_tensor_cores(sizes, has_cap)
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Target) -> Operands:
     from jaxloss._backends.mosaic_gpu.tensor_cores import grouped, narrow, wide
 
-    wanted, clusters = written(job, operands, wanted), gpu.multiprocessors // 2
-    if not wanted:
-        return {}
-    rest = _BLOCK_BYTES, target, job, operands, wanted
+    def engine(chosen: plan.Plan) -> Engine:
+        if chosen.is_narrow:
+            return narrow.Narrow(chosen, target)
+        return wide.Wide(chosen, target, clusters, kernel_is_transposed=job.by_row)
+
+    wanted, clusters = _written(job, operands, wanted), gpu.multiprocessors // 2
     if _has_groups(job, operands):
-        return grouped.evaluate(_moving_side(wanted), clusters, *rest)
-    if operands["logits.features"].shape[-1] <= _NARROW:
-        return factored.evaluate(narrow.Narrow(target), *rest)
-    return factored.evaluate(wide.Wide(target, clusters, is_turned=job.by_row), *rest)
+        run = partial(grouped.evaluate, _differentiated_side(wanted), clusters)
+    else:
+        run = partial(head.on_an_engine, plan.on_tensor_cores, engine)
+    return run(job, operands, wanted, target) if wanted else {}
+
+
+def _written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
+    if not _has_groups(job, operands):
+        return problem.written(job, operands, wanted)
+    names = {LOSS, "weights", *(f"{_differentiated_side(wanted)}{part}" for part in _MATRICES)}
+    return {name: dtype for name, dtype in wanted.items() if name in names}
 
 
 def _has_groups(job: Job, operands: Operands) -> bool:
@@ -48,7 +56,5 @@ def _has_groups(job: Job, operands: Operands) -> bool:
     return job.formula.of_groups is not None and len(linear_sides(operands)) == 2 and has_one_mask
 
 
-def _moving_side(wanted: Wanted) -> str | None:
-    return min(
-        (name.partition(".")[0] for name in wanted if name.endswith(_MATRICES)), default=None
-    )
+def _differentiated_side(wanted: Wanted) -> str | None:
+    return min((k.partition(".")[0] for k in wanted if k.endswith(_MATRICES)), default=None)

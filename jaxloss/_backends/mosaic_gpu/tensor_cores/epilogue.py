@@ -1,141 +1,135 @@
 """Runs an `Epilogue` on a tile of products that is still in registers."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._backends.chunked import entropy
-from jaxloss._backends.chunked.epilogue import Epilogue
+from jaxloss._backends.head import sums
+from jaxloss._backends.head.types import Block, Epilogue, Stored, Sums, Tile
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
-from jaxloss._backends.mosaic_gpu.launch import Refs, filled
+from jaxloss._backends.mosaic_gpu.launch import filled
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_spread, spread, tanh
-from jaxloss._core.job import Operands
 from jaxloss._core.numerics import lowest, using_reciprocal
 
 _SHAPE = (TILE, TILE)
-# Most tiles hold no label and no masked class. They take a branch that never reads these.
-RARE = ("class_mask", "at_label")
 
 
-def with_table(epilogue: Epilogue, inputs: Operands, lists_labels: bool = True) -> Operands:
-    """Adds, for each tile, the range of slots `k` in which some example has a label there.
+class Inputs(NamedTuple):
+    """A `Block` for a kernel: its vectors are flat, and its indices `[K, R]`."""
 
-    A range is stored as `(-first, stop)`, so that one scatter of maxima finds both. A tile
-    with a masked class gets one too, so that it also takes the slower branch.
-    """
-    examples, slots = inputs["indices"].shape
-    indices = jnp.sort(inputs["indices"]) if slots > 1 else inputs["indices"]  # For narrow ranges.
-    inputs = inputs | {"indices": indices.T}
-    table = jnp.array([[-slots, 0]], jnp.int32)
-    if "class_mask" in inputs:
-        is_whole = inputs["class_mask"].reshape(-1, TILE).all(1, keepdims=True)
-        table = jnp.where(is_whole, table, jnp.array([[0, 1]], jnp.int32))
-    table = jnp.broadcast_to(table, (examples // TILE, epilogue.width // TILE, 2))
-    if not lists_labels:
-        return inputs | {"table": table[:1]} if "class_mask" in inputs else inputs
-    example, slot = jnp.indices(indices.shape, jnp.int32)
-    at = table.at[example // TILE, jnp.where(indices < 0, epilogue.width, indices) // TILE]
-    return inputs | {"table": at.max(jnp.stack([-slot, slot + 1], -1), mode="drop")}
+    block: Any
+    # For each tile, the range of slots k in which some example has a hit there. Most tiles have
+    # none and no masked class. They take a branch that reads neither the mask nor `entries`.
+    table: Any
+    # If given, the stored values are `entries` at the hits, and then times `factor`.
+    entries: Any = None
+    factor: Any = None
+
+
+def inputs_of(block: Block, width: int, lists_hits: bool = True) -> Inputs:
+    """Unless the table `lists_hits`, every tile compares its classes with each example's one."""
+    examples, slots = block.indices.shape
+    indices = jnp.sort(block.indices) if slots > 1 else block.indices  # For narrow ranges.
+    # A range is stored as `(-first, stop)`, so that one scatter of maxima finds both.
+    table, mask = jnp.array([[-slots, 0]], jnp.int32), block.class_mask
+    if mask is not None:
+        table = jnp.where(mask.reshape(-1, TILE).all(1, keepdims=True), table, jnp.int32([[0, 1]]))
+    table = jnp.broadcast_to(table, (examples // TILE if lists_hits else 1, width // TILE, 2))
+    if lists_hits:
+        example, slot = jnp.indices(indices.shape, jnp.int32)
+        at = table.at[example // TILE, jnp.where(indices < 0, width, indices) // TILE]
+        table = at.max(jnp.stack([-slot, slot + 1], -1), mode="drop")
+    mask, vectors = jax.tree.map(lambda v: v.ravel().astype(jnp.float32), (mask, block.vectors))
+    flat = block._replace(indices=indices.T, class_mask=mask, vectors=vectors)
+    return Inputs(flat, table if lists_hits or mask is not None else None)
 
 
 def prepare(
     epilogue: Epilogue,
-    refs: Refs,
-    example: Any,
-    first_class: Any,
-    names: Iterable[str],
+    block: Block,
+    refs: Inputs,
+    corner: tuple[Any, Any],
+    wanted: Sums,
     by_class: bool = False,
-    lists_labels: bool = True,
-) -> Callable[[Array], tuple[Array, Operands]]:
-    """Starts the loads for the tile that begins there, so that they overlap with a matmul.
+    lists_hits: bool = True,
+) -> Callable[[Array], tuple[Stored, Sums]]:
+    """Starts the loads for the tile at an example and a class, so that they overlap a matmul.
 
-    The function returned gives the stored values, and the sums `names` along the tile's rows.
-    Those are classes if `by_class`, else examples. Unless the table `lists_labels`, every tile
-    compares its classes with the one label of each example.
+    The function returned gives the stored values, and the `wanted` sums along the tile's rows.
+    Those are classes if `by_class`, and then `total` sums the stored values. Else examples.
     """
-    class_axis = 0 if by_class else 1
+    (example, first_class), class_axis = corner, 0 if by_class else 1
 
-    def load(name: str, ref: Any = None) -> Array:
-        ref = refs[name] if ref is None else ref
-        if name in epilogue.scalars:
-            return ref[0]
-        axis, start = (
-            (class_axis, first_class) if name in epilogue.per_class else (1 - class_axis, example)
-        )
-        return load_spread(ref, start, axis, _SHAPE)
+    def per_example(ref: Any) -> Array:
+        return load_spread(ref, example, 1 - class_axis, _SHAPE)
+
+    def per_class(ref: Any) -> Array:
+        return load_spread(ref, first_class, class_axis, _SHAPE)
+
+    def load(vector: Array, ref: Any) -> Array:
+        return ref[0] if vector.size == 1 else (per_class, per_example)[len(vector) > 1](ref)
 
     def columns() -> Array:
         return plgpu.broadcasted_iota(jnp.int32, _SHAPE, class_axis, layout=LAYOUT)
 
     def offsets(slot: Any) -> Array:
-        return load("indices", refs["indices"].at[slot]) - first_class
+        return per_example(refs.block.indices.at[slot]) - first_class
 
-    def of_tile(products: Array, rare: Operands, hits: Array) -> tuple[Array, Operands]:
-        tile = common | {name: rare[name] for name in RARE if name in epilogue.names}
+    def of_tile(products: Array, hits: Array, mask: Any, entries: Any) -> tuple[Stored, Sums]:
         with using_reciprocal(fast_reciprocal(LAYOUT)):
-            stored, summands = epilogue.apply(products, tile, hits, tanh)
-        summands = {k: plgpu.layout_cast(v, LAYOUT) for k, v in summands.items() if k in names}
-        sums = {k: v.max(1) if k == "peak" else v.sum(1) for k, v in summands.items()}
-        if "prediction" in names:
-            place = jnp.where(summands["peak"] < spread(sums["peak"], 0, _SHAPE), TILE, columns())
-            sums["prediction"] = place.astype(jnp.float32).min(1).astype(jnp.int32) + first_class
-        if "drop" in names:
-            peak = spread(sums["peak"], 0, _SHAPE)
-            about_peak = entropy.summands(summands["peak"], summands["rest"], peak)
-            sums |= {name: value.sum(1) for name, value in about_peak.items()}
-        return stored.astype(jnp.bfloat16), sums
+            stored, summands = epilogue(Tile(products, hits, mask, vectors, tanh))
+        values = stored.values if entries is None else jnp.where(hits, entries, stored.values)
+        values = values if factor is None else values * factor
+        if by_class:
+            summands = Sums(total=None if wanted.total is None else values)
+        summands = jax.tree.map(lambda x: plgpu.layout_cast(x, LAYOUT), summands)
+        stored = jax.tree.map(lambda x: x.astype(jnp.bfloat16), stored._replace(values=values))
+        return stored, sums.of_tile(summands, wanted, _Lanes(first_class))
 
-    def usual(products: Array) -> tuple[Array, Operands]:
+    def usual(products: Array) -> tuple[Stored, Sums]:
         hits = jnp.zeros(_SHAPE, bool) if label is None else label == columns()
-        return of_tile(
-            products, {"class_mask": jnp.ones(_SHAPE, bool), "at_label": jnp.float32(0)}, hits
-        )
+        return of_tile(products, hits, None, None)
 
-    def rare(products: Array) -> tuple[Array, Operands]:
+    def rare(products: Array) -> tuple[Stored, Sums]:
         def mark(slot: Array, marks: Array) -> Array:
             return jnp.where(offsets(slot) == columns(), columns(), marks)
 
-        hits = (
-            lax.fori_loop(first + 1, stop, mark, plgpu.layout_cast(offsets(first), LAYOUT))
-            == columns()
-        )
-        tile = {name: load(name) for name in RARE if name in epilogue.names}
-        return of_tile(
-            products, {k: v != 0 if k == "class_mask" else v for k, v in tile.items()}, hits
-        )
+        marks = lax.fori_loop(first + 1, stop, mark, plgpu.layout_cast(offsets(first), LAYOUT))
+        mask = jax.tree.map(lambda ref: per_class(ref) != 0, refs.block.class_mask)
+        return of_tile(products, marks == columns(), mask, jax.tree.map(per_example, refs.entries))
 
-    common = {name: load(name) for name in epilogue.names if name not in RARE}
-    label = None if lists_labels else offsets(0)
-    if "table" not in refs:
+    vectors = jax.tree.map(load, block.vectors, refs.block.vectors)
+    factor, label = jax.tree.map(per_example, refs.factor), None if lists_hits else offsets(0)
+    if refs.table is None:
         return usual
-    table = refs["table"].at[
-        lax.div(example, TILE) if lists_labels else 0, lax.div(first_class, TILE)
-    ]
+    table = refs.table.at[lax.div(example, TILE) if lists_hits else 0, lax.div(first_class, TILE)]
     first, stop = 0 - table[0], table[1]
     return lambda products: lax.cond(first < stop, rare, usual, products)
 
 
-def no_sums(names: Iterable[str]) -> Operands:
-    """What `merged` starts from, for each row of a tile."""
-    start = {"peak": (lowest(jnp.float32), jnp.float32), "prediction": (0, jnp.int32)}
-    starts = {name: start.get(name, (0.0, jnp.float32)) for name in names}
-    return {
-        k: filled((TILE,), value, LAYOUT.reduce(1), dtype) for k, (value, dtype) in starts.items()
-    }
+def no_sums(wanted: Sums) -> Sums:
+    """What `sums.merged` starts from, for each row of a tile."""
+    zeros = jax.tree.map(lambda dtype: filled((TILE,), 0, LAYOUT.reduce(1), dtype), wanted)
+    if wanted.peak is None:
+        return zeros
+    return zeros._replace(peak=filled((TILE,), lowest(jnp.float32), LAYOUT.reduce(1)))
 
 
-def merged(sums: Operands, later: Operands) -> Operands:
-    """The sums over two ranges of columns together."""
-    found = {name: sums[name] + later[name] for name in sums}
-    if "peak" in sums:
-        found["peak"] = jnp.maximum(sums["peak"], later["peak"])
-    if "drop" in sums:
-        first, second = (entropy.about(found["peak"], part) for part in (sums, later))
-        found |= {name: first[name] + second[name] for name in first}
-    if "prediction" in sums:
-        is_higher = later["peak"] > sums["peak"]
-        found["prediction"] = jnp.where(is_higher, later["prediction"], sums["prediction"])
-    return found
+class _Lanes(NamedTuple):
+    first_class: Any
+
+    def reduce(self, summands: Sums) -> Sums:
+        found = jax.tree.map(lambda x: x.sum(1), summands._replace(peak=None))
+        return found._replace(peak=None if summands.peak is None else summands.peak.max(1))
+
+    def spread(self, of_rows: Array) -> Array:
+        return spread(of_rows, 0, _SHAPE)
+
+    def argmax(self, logits: Array, peak: Array) -> Array:
+        columns = plgpu.broadcasted_iota(jnp.int32, _SHAPE, 1, layout=LAYOUT)
+        place = jnp.where(logits < self.spread(peak), TILE, columns)
+        return place.astype(jnp.float32).min(1).astype(jnp.int32) + self.first_class

@@ -11,70 +11,71 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss._backends import xla
-from jaxloss._backends.chunked import walk
-from jaxloss._backends.chunked.plain_matmuls import contract
+from jaxloss._backends.head import blocks, fallback, plan
+from jaxloss._backends.head.problem import problem_of
+from jaxloss._backends.head.xla_engine import contract
 from jaxloss._backends.mosaic_gpu.tensor_cores import paired
 from jaxloss._core.backend import Target
-from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides
-from jaxloss._core.numerics import round_up
+from jaxloss._core.job import Job, Operands, Wanted, axes_of
+from jaxloss._core.numerics import padded, round_up
+from jaxloss._core.softmax import required
 
 
 def evaluate(
-    moving: str | None,
-    clusters: int,
-    budget: int,
-    target: Target,
-    job: Job,
-    operands: Operands,
-    wanted: Wanted,
+    side: str | None, clusters: int, job: Job, operands: Operands, wanted: Wanted, target: Target
 ) -> Operands:
-    """One side may be `moving`, and get gradients. A block may allocate `budget` bytes."""
-    block = partial(_block, clusters, moving, target)
+    """One `side` may get gradients."""
 
-    def flat(job: Job, operands: Operands, wanted: Wanted) -> Operands:
-        width = round_up(job.shape(operands)[-1], paired.GROUP)
-        whole = walk.whole_tiles(job, walk.cleared(operands), paired.TILE, width)
-        most = int(budget / (width * (4.2 if moving else 0.4)))  # With what each group keeps.
-        found = walk.over_examples(block, most, paired.EXAMPLES, True, job, whole, wanted)
-        return found | {
-            k: found[k][tuple(map(slice, operands[k].shape))] for k in found if k in operands
-        }
+    def one_layer(job: Job, operands: Operands, wanted: Wanted) -> Operands:
+        chosen = plan.in_groups(problem_of(job, operands, target, stored=2 * bool(side)))
+        whole = _in_whole_tiles(job, blocks.cleared(operands), chosen.width)
+        block = partial(_block, clusters, side, target)
+        found = fallback.in_blocks(block, chosen.walk, target, job, whole, wanted)
+        return {k: v[*map(slice, operands.get(k, v).shape)] for k, v in found.items()}
 
-    return walk.flattened(partial(walk.at_least_two, flat), 0, job, operands, wanted)
+    return blocks.for_each_layer(one_layer, 0, job, operands, wanted)
+
+
+def _in_whole_tiles(job: Job, operands: Operands, width: int) -> Operands:
+    """Pads the depth of each layer with zeros, and the classes to `width` with masked ones."""
+    *examples, classes = job.shape(operands)
+    if width != classes:
+        mask = jnp.broadcast_to(operands.get("class_mask", True), (*[1] * len(examples), classes))
+        operands = operands | {"class_mask": mask}
+    shapes = {name: list(value.shape) for name, value in operands.items()}
+    for name, shape in shapes.items():
+        if name.endswith((".features", ".kernel")):
+            depth = -1 if name.endswith(".features") else -2
+            shape[depth] = round_up(shape[depth], plan.TILE)
+        if name.endswith((".kernel", "class_mask")) or -1 in axes_of(name, operands[name]):
+            shape[-1] = width
+    return {name: padded(value, *shapes[name]) for name, value in operands.items()}
 
 
 def _block(
-    clusters: int,
-    moving: str | None,
-    target: Target,
-    job: Job,
-    operands: Operands,
-    wanted: Wanted,
-    _: Operands,
+    clusters: int, side: str | None, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
-    swept = paired.sweep(clusters, moving, job, operands)
+    swept = paired.sweep(clusters, side, job, operands)
     groups = {k: v for k, v in operands.items() if "." not in k and k != "class_mask"}
-    groups["within"] = swept[LOSS].T
-    for side in linear_sides(operands):
-        peaks = swept[f"{side} peak"]
+    groups["within"] = swept.loss.T
+    for name, (peaks, rests) in swept.logits.items():
         highest = lax.pmax(peaks.max(0, keepdims=True), job.class_shards)
-        groups[side] = (jnp.where(peaks == highest, 0.0, peaks - highest) + swept[f"{side} rest"]).T
+        groups[name] = (jnp.where(peaks == highest, 0.0, peaks - highest) + rests).T
 
     asked = {name: dtype for name, dtype in wanted.items() if "." not in name}
-    asked |= dict.fromkeys([moving, f"{moving} within"], job.dtype) if moving else {}
-    assert job.formula.of_groups is not None
-    joining = dataclasses.replace(job, formula=job.formula.of_groups)
+    asked |= dict.fromkeys([side, f"{side} within"], job.dtype) if side else {}
+    joining = dataclasses.replace(job, formula=required(job.formula.of_groups))
     found = xla.evaluate(joining, groups, asked, target)
-    if not moving:
+    if not side:
         return found
 
-    scale = jnp.asarray(operands.get(f"{moving}.scale", 1.0), job.dtype)
-    names = {"gradient": f"{moving} within", "slopes": moving}
-    gradient = paired.combined(swept, {k: (scale * found.pop(v)).T for k, v in names.items()})
-    features, (kernel,) = operands[f"{moving}.features"], operands[f"{moving}.kernel"]
+    scale = jnp.asarray(operands.get(f"{side}.scale", 1.0), job.dtype)
+    factors = paired.Parts(*((scale * found.pop(name)).T for name in (f"{side} within", side)))
+    gradient = paired.combined(required(swept.stored), factors)
+    features, (kernel,) = operands[f"{side}.features"], operands[f"{side}.kernel"]
     multiply = partial(contract, job, dtype=gradient.dtype)
-    if dtype := wanted.get(name := f"{moving}.features"):
+    if dtype := wanted.get(name := f"{side}.features"):
         found[name] = multiply("bc,dc->bd", gradient, kernel, result=dtype)
-    if dtype := wanted.get(name := f"{moving}.kernel"):
-        found[name] = multiply("bd,bc->dc", features, gradient, result=dtype)[None]
+    if dtype := wanted.get(name := f"{side}.kernel"):
+        found[name] = multiply("bd,bc->dc", features, gradient, result=dtype)
     return found

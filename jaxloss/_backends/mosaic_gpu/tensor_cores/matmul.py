@@ -9,62 +9,69 @@ move more data, and an H100 at its power limit loses as much by it as it gains.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss._backends.head.plan import WIDE_DEPTH, WIDE_TILE
 from jaxloss._backends.mosaic_gpu.intrinsics import add_to_global, synchronise_warpgroup
-from jaxloss._backends.mosaic_gpu.launch import Refs
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, swizzled, turned
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, swizzled, transposed
 
-ROWS, COLUMNS = 2 * TILE, 4 * TILE
+ROWS, COLUMNS = WIDE_DEPTH, WIDE_TILE
 _FETCHED_BYTES = 192 * 1024  # Of shared memory.
 _BAND = 2048  # Tiles run over this many rows before the next column, to stay in the L2 cache.
 
 
+class Scratch(NamedTuple):
+    left: Any
+    right: Any
+    outgoing: Any
+    full: Any
+    free: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """`left @ right`, for each pair of input names. Two products get half of a tile each."""
+    """`left @ right`. Two `products` get half of a tile each."""
 
-    factors: tuple[tuple[str, str], ...]
-    # Whether each is stored with the contracted axis first.
-    left_is_deep: bool
-    right_is_deep: bool
+    transpose_lhs: bool
+    transpose_rhs: bool
     # Whether a cluster's two blocks lie above each other, or side by side.
     stacked: bool
     clusters: int
+    products: int = 1
 
     @property
     def columns(self) -> int:
-        return COLUMNS // len(self.factors)
+        return COLUMNS // self.products
 
     @property
     def _stages(self) -> int:
         return _FETCHED_BYTES // (2 * TILE * (ROWS + self.columns))
 
     def launch_options(self, result: Any) -> dict[str, Any]:
-        right = (TILE, self.columns) if self.right_is_deep else (self.columns, TILE)
-        scratch = {
-            "left": swizzled(self._stages, 2, TILE, TILE),
-            "right": swizzled(self._stages, *right),
-            "outgoing": swizzled(2, 2, TILE, piece_width(result), dtype=result),
-            "full": plgpu.Barrier(num_arrivals=3, num_barriers=self._stages),
-            "free": plgpu.ClusterBarrier(
+        right = (self.columns, TILE) if self.transpose_rhs else (TILE, self.columns)
+        scratch = Scratch(
+            swizzled(self._stages, 2, TILE, TILE),
+            swizzled(self._stages, *right),
+            swizzled(2, 2, TILE, piece_width(result), dtype=result),
+            plgpu.Barrier(num_arrivals=3, num_barriers=self._stages),
+            plgpu.ClusterBarrier(
                 collective_axes=("block",), num_barriers=self._stages, num_arrivals=2
             ),
-        }
+        )
         return {"grid": self.clusters, "cluster": 2, "warpgroups": 3, "scratch": scratch}
 
     def run(
         self,
         index: Array,
-        refs: Refs,
-        scratch: Refs,
+        factors: Sequence[tuple[Any, Any]],
+        scratch: Scratch,
         sizes: tuple[Any, ...],
         begin: Callable[[Array, Array, Array], Callable[..., None]],
         splits: Any = 1,
@@ -93,9 +100,9 @@ class Matmul:
 
         def fetch(turn: Array, done: Array) -> Array:
             row, column, split = place(turn)
-            for (left, right), depth in zip(self.factors, sizes[2:], strict=True):
+            for (left, right), depth in zip(factors, sizes[2:], strict=True):
                 first, count = steps(depth, split)
-                step = partial(self._fetch, refs[left], refs[right], scratch, row, column)
+                step = partial(self._fetch, left, right, scratch, row, column)
                 done = lax.fori_loop(first, first + count, step, done)
             return done
 
@@ -116,7 +123,7 @@ class Matmul:
             # No block may exit while the other can still signal it.
             @pl.loop(jnp.maximum(done - self._stages, 0), done)
             def _(step: Array) -> None:
-                plgpu.barrier_wait(scratch["free"].at[self._stage(step)])
+                plgpu.barrier_wait(scratch.free.at[self._stage(step)])
 
         def multiplying() -> None:
             plgpu.set_max_registers(232, action="increase")
@@ -126,39 +133,46 @@ class Matmul:
         lax.cond(member == 2, fetching, multiplying)
 
     def _fetch(
-        self, left: Any, right: Any, scratch: Refs, row: Any, column: Any, step: Array, done: Array
+        self,
+        left: Any,
+        right: Any,
+        scratch: Scratch,
+        row: Any,
+        column: Any,
+        step: Array,
+        done: Array,
     ) -> Array:
         """Starts the copies for one step of a contraction, after `done` others."""
         stage, deep = self._stage(done), pl.ds(step * TILE, TILE)
-        pl.when(done >= self._stages)(lambda: plgpu.barrier_wait(scratch["free"].at[stage]))
+        pl.when(done >= self._stages)(lambda: plgpu.barrier_wait(scratch.free.at[stage]))
 
-        def copy(ref: Any, part: Any, is_deep: bool, to: Any, is_common: bool) -> None:
-            source = ref.at[deep, part] if is_deep else ref.at[part, deep]
+        def copy(ref: Any, part: Any, is_depth_first: bool, to: Any, is_common: bool) -> None:
+            source = ref.at[deep, part] if is_depth_first else ref.at[part, deep]
             axes = "block" if is_common else None
-            plgpu.copy_gmem_to_smem(source, to, scratch["full"].at[stage], collective_axes=axes)
+            plgpu.copy_gmem_to_smem(source, to, scratch.full.at[stage], collective_axes=axes)
 
         for half in range(2):
-            part, to = pl.ds(row + half * TILE, TILE), scratch["left"].at[stage, half]
-            copy(left, part, self.left_is_deep, to, not self.stacked)
-        part, to = pl.ds(column, self.columns), scratch["right"].at[stage]
-        copy(right, part, self.right_is_deep, to, self.stacked)
+            part, to = pl.ds(row + half * TILE, TILE), scratch.left.at[stage, half]
+            copy(left, part, self.transpose_lhs, to, not self.stacked)
+        part, to = pl.ds(column, self.columns), scratch.right.at[stage]
+        copy(right, part, not self.transpose_rhs, to, self.stacked)
         return done + 1
 
-    def _product(self, scratch: Refs, done: Array, count: Array) -> Array:
+    def _product(self, scratch: Scratch, done: Array, count: Array) -> Array:
         """This warpgroup's product over the `count` steps that are fetched after `done` others."""
 
         def release(step: Array) -> None:
             synchronise_warpgroup()
-            plgpu.barrier_arrive(scratch["free"].at[self._stage(step)])
+            plgpu.barrier_arrive(scratch.free.at[self._stage(step)])
 
         def accumulate(product: Any) -> Array:
             @pl.loop(done, done + count)
             def _(step: Array) -> None:
                 stage = self._stage(step)
-                plgpu.barrier_wait(scratch["full"].at[stage])
-                left = scratch["left"].at[stage, lax.axis_index("warpgroup")]
-                right = turned(scratch["right"].at[stage], not self.right_is_deep)
-                plgpu.wgmma(product, turned(left, self.left_is_deep), right)
+                plgpu.barrier_wait(scratch.full.at[stage])
+                left = scratch.left.at[stage, lax.axis_index("warpgroup")]
+                right = transposed(scratch.right.at[stage], self.transpose_rhs)
+                plgpu.wgmma(product, transposed(left, self.transpose_lhs), right)
                 plgpu.wgmma_wait(1)
                 pl.when(step > done)(lambda: release(step - 1))
 
@@ -177,9 +191,9 @@ def piece_width(dtype: Any) -> int:
     return 128 // jnp.dtype(dtype).itemsize
 
 
-def send(scratch: Refs, turn: int, piece: Array, to: Any, adds: bool = False) -> None:
+def send(scratch: Scratch, turn: int, piece: Array, to: Any, adds: bool = False) -> None:
     """Stores 64 rows of `piece_width` through a warpgroup's two buffers, which take turns."""
-    staging = scratch["outgoing"].at[lax.axis_index("warpgroup"), turn % 2]
+    staging = scratch.outgoing.at[lax.axis_index("warpgroup"), turn % 2]
     plgpu.wait_smem_to_gmem(1, wait_read_only=True)
     staging[...] = piece.astype(staging.dtype)
     plgpu.commit_smem()

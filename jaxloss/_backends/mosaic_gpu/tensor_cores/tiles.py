@@ -9,10 +9,10 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxloss._backends.head.plan import TILE as TILE
 from jaxloss._core.backend import Target
 from jaxloss._core.numerics import padded, reciprocal, round_up
 
-TILE = 64  # The rows of one tensor-core instruction.
 LAYOUT = plgpu.Layout.WGMMA
 # A fit of (tanh(x) - x) / x**3 in x**2, up to this square, that puts tanh within 1e-7 relative.
 _TANH, _TANH_SQUARE = (-0.3333261, 0.1329823, -0.0490422), 0.125
@@ -26,8 +26,12 @@ def as_matrix(kernel: Array, depth: int, target: Target) -> Array:
     return padded(kernel.T, round_up(kernel.shape[1], 8), depth)
 
 
-def turned(ref: Any, turn: bool = True) -> Any:
-    return ref.transpose((1, 0)) if turn else ref
+def rows_of(matrix: Array, classes: Array) -> Array:
+    return matrix.at[classes].get(mode="clip", wrap_negative_indices=False)
+
+
+def transposed(ref: Any, transpose: bool = True) -> Any:
+    return ref.transpose((1, 0)) if transpose else ref
 
 
 def swizzled(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Any:

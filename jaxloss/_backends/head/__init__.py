@@ -1,0 +1,76 @@
+"""Runs a loss on `LinearLogits`, one block of examples at a time.
+
+Class indices, `SparseLabels` and `Positives` go to an `Engine`, whose three matmuls are the only
+passes over the logits: `softmax.py` and `elementwise.py`. Any other job takes `fallback.py`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+
+from jaxloss._backends import xla
+from jaxloss._backends.head import blocks, elementwise, fallback, plan, problem, softmax
+from jaxloss._backends.head.types import Engine
+from jaxloss._backends.head.xla_engine import XlaEngine
+from jaxloss._core.backend import Target
+from jaxloss._core.job import Job, Kept, Operands, Wanted, layer_parts, linear_sides
+
+IMPLEMENTATION = "xla"
+
+# Matmul precisions that lack the range for exponentials before they are normalised.
+_NARROW_RANGE = ("F16", "ANY_F8")
+
+
+def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
+    return None if linear_sides(operands) else "it takes LinearLogits"
+
+
+def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
+    return True
+
+
+def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
+    if not (target.platform and _suits_xla_engine(job, operands, wanted)):
+        return fallback.evaluate(
+            partial(xla.evaluate, target=target), job, operands, wanted, target
+        )
+    engine = partial(XlaEngine, job, dtype=problem.matmul_dtype(job, operands), target=target)
+    return on_an_engine(plan.on_xla, engine, job, operands, wanted, target)
+
+
+def on_an_engine(
+    planner: Callable[[plan.Problem], plan.Plan],
+    engine: Callable[[plan.Plan], Engine],
+    job: Job,
+    operands: Operands,
+    wanted: Wanted,
+    target: Target,
+) -> Operands:
+    def one_layer(job: Job, operands: Operands, wanted: Wanted) -> Operands:
+        chosen = planner(problem.engine_problem(job, operands, wanted, target))
+        chunk = partial((softmax if job.by_row else elementwise).evaluate, engine(chosen), chosen)
+        return blocks.in_chunks(chunk, chosen.classes, target, job, operands, wanted)
+
+    return blocks.for_each_layer(one_layer, 0, job, operands, wanted)
+
+
+def keeping(job: Job, operands: Operands, gradients: Wanted) -> Job:
+    """With room for the forward pass to keep a block, if that can spare a matmul."""
+    if not (layer_parts(gradients) and _suits_xla_engine(job, operands, gradients)):
+        return job
+    if blocks.has_many_layers(job, operands):
+        return job
+    job = dataclasses.replace(job, kept=Kept(0, tuple(gradients.items())))
+    nbytes = plan.kept_bytes(problem.engine_problem(job, operands, gradients, Target(None)))
+    return dataclasses.replace(job, kept=Kept(nbytes, tuple(gradients.items())) if nbytes else None)
+
+
+def _suits_xla_engine(job: Job, operands: Operands, wanted: Wanted) -> bool:
+    """XLA makes one pass of an elementwise formula anyway, but three of a softmax."""
+    is_static = all(isinstance(size, int) for value in operands.values() for size in value.shape)
+    if not (job.by_row and is_static) or str(job.matmul_precision).startswith(_NARROW_RANGE):
+        return False
+    if math.prod(job.shape(operands)) < plan.MIN_FACTORED or problem.unsupported(job, operands):
+        return False
+    return wanted == problem.written(job, operands, wanted)

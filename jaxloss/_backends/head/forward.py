@@ -1,0 +1,162 @@
+"""From a block's first matmul to the summaries of its softmax.
+
+The shift is the logit of the *anchor*, the likeliest listed class, which a gather and a dot
+product give beforehand. That spares a matmul for the maxima.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._backends.head import sums
+from jaxloss._backends.head.layer import BlockedLayer, cap_slope
+from jaxloss._backends.head.plan import LISTED_AT_ONCE
+from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile
+from jaxloss._core import mesh
+from jaxloss._core.numerics import lowest, times
+from jaxloss._core.softmax import Entropy, Softmax, Uniform
+
+# A logit this far above the shift risks overflow, or underflow in its example's factor.
+_MAX_RISE = 40.0
+
+
+class Inputs(NamedTuple):
+    shift: Array
+    class_weights: Array | None  # Only for smoothing.
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponentials:
+    """The `Epilogue` of a softmax. It stores E, with 0 at the anchor, times the cap's slope."""
+
+    dtype: np.dtype
+    predicts: bool
+    has_entropy: bool
+    smooths: bool
+    # Whether that slope is stored apart, because the backward pass needs each on its own.
+    stores_cap_slopes: bool
+
+    @property
+    def sums(self) -> Sums:
+        floats = self.dtype if self.has_entropy else None
+        prediction = np.dtype(np.int32) if self.predicts else None
+        gap = self.dtype if self.smooths else None
+        return Sums(self.dtype, self.dtype, prediction, floats, floats, gap)
+
+    def __call__(self, tile: Tile) -> tuple[Stored, Sums]:
+        def unmasked(values: Array, otherwise: float) -> Array:
+            mask = tile.class_mask
+            return values if mask is None else jnp.where(mask, values, otherwise)
+
+        inputs: Inputs = tile.vectors.own
+        logits = tile.vectors.logits(tile.products, tile.tanh)
+        counted, gap = unmasked(logits, -jnp.inf), None
+        others = jnp.where(tile.hits, 0.0, jnp.exp(counted - inputs.shift))
+        if self.smooths:
+            gap, weights = inputs.shift - logits, inputs.class_weights
+            gap = unmasked(gap if weights is None else times(weights, gap), 0.0)
+        slope = cap_slope(logits, tile.vectors.softcap)
+        stored = (
+            Stored(others, jnp.asarray(slope)) if self.stores_cap_slopes else Stored(others * slope)
+        )
+        return stored, Sums(total=others, peak=counted, gap=gap)
+
+
+class Listed(NamedTuple):
+    """The classes that each example lists, `[R, K]`. Masked ones count as padding."""
+
+    local: Array  # Among this device's classes, or -1.
+    columns: Array  # Among all the classes, or -1. It and `logits` are the same on all devices.
+    logits: Array  # -inf for padding.
+    shards: mesh.Shards
+
+    def everywhere(self, values: Array) -> Array:
+        """What each class's own device has for it, and 0 for padding."""
+        return lax.psum(jnp.where(self.local >= 0, values, jnp.zeros_like(values)), self.shards)
+
+
+def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
+    """`block.indices` count from this device's first class."""
+    shards, dtype, local = layer.job.class_shards, layer.job.dtype, block.indices
+    is_here = (local >= 0) & (local < layer.classes)
+    if block.class_mask is not None:
+        is_here &= at(block.class_mask, local)
+    listed = Listed(jnp.where(is_here, local, -1), local, local, shards)
+
+    def product(classes: Array) -> Array:
+        columns = layer.engine.columns(block.matrix, classes)
+        return (block.features.astype(dtype) * columns.astype(dtype)).sum(1)
+
+    vectors, products = block.vectors, lax.map(product, local.T, batch_size=LISTED_AT_ONCE).T
+    vectors = vectors if vectors.bias is None else vectors._replace(bias=at(vectors.bias, local))
+    columns = listed.everywhere(local + mesh.first_index(layer.classes, shards) + 1) - 1
+    logits = jnp.where(columns >= 0, listed.everywhere(vectors.logits(products)), -jnp.inf)
+    return listed._replace(columns=columns, logits=logits)
+
+
+def at(per_class: Array, classes: Array) -> Array:
+    return per_class[0].at[classes].get(mode="clip", wrap_negative_indices=False)
+
+
+class Forward(NamedTuple):
+    """All that the backward pass needs of a block's first matmul."""
+
+    shift: Array
+    sums: Sums
+    stored: Stored | None
+
+
+def shifted(block: Block, shift: Array) -> Block:
+    own = block.vectors.own._replace(shift=shift)
+    return block._replace(vectors=block.vectors._replace(own=own))
+
+
+def sweep(
+    layer: BlockedLayer, epilogue: Exponentials, block: Block, asked: Gradients, keep: Array
+) -> Forward:
+    """If some anchor lies far below its peak, a second sweep starts from the peaks.
+
+    Otherwise that sweep gets no examples, which costs less than asking the host.
+    """
+    shards, shift = layer.job.class_shards, block.vectors.own.shift
+    swept = layer.engine.sweep(epilogue, block, asked)
+    peak = jnp.where(keep, lax.pmax(swept.sums.peak.max(0), shards)[:, None], -jnp.inf)
+    again = (peak - shift > _MAX_RISE).any()
+    shift = jnp.where(again, jnp.maximum(shift, peak), shift)
+    block = shifted(block, shift)._replace(live=jnp.where(again, block.live, 0))
+    swept = layer.engine.sweep(epilogue, block, asked, swept)
+    return Forward(shift, sums.of_rows(swept.sums, layer.classes, shards), swept.stored)
+
+
+def summaries(forward: Forward, listed: Listed, uniform: Uniform | None) -> Softmax:
+    """With class weights of 1. `uniform` lacks its `gap`."""
+    totals, highest = forward.sums, -lowest(forward.shift.dtype)
+    # The highest number stands for an infinite logit, because the sweep has no time for inf - inf.
+    is_infinite, t = forward.shift == highest, listed.logits - forward.shift
+    t = jnp.where(is_infinite & (t < 0), -jnp.inf, t)
+    anchor = t.max(1, keepdims=True)
+    return Softmax(
+        jnp.where(is_infinite, jnp.inf, forward.shift),
+        t,
+        (listed.columns >= 0).astype(t.dtype),
+        jnp.exp(anchor),
+        totals.total,
+        None if totals.drop is None else _entropy(totals, totals.peak - forward.shift, anchor),
+        uniform and uniform._replace(gap=uniform.share * totals.gap),
+        totals.prediction,
+    )
+
+
+def _entropy(totals: Sums, peak: Array, anchor: Array) -> Entropy:
+    """Adds the anchor, which the sweep left out. `peak` and `anchor` are less the shift."""
+    own, top = jnp.exp(anchor), jnp.exp(peak)
+    behind = jnp.minimum(peak - anchor, -lowest(peak.dtype))
+    ties = jnp.round((totals.total - totals.below) / top) - 1.0
+    about_anchor = anchor, totals.total / own, (totals.drop - behind * totals.total) / own
+    about_peak = peak, (totals.below + own) / top + ties, (totals.drop + behind * own) / top
+    # The sweep rounds the anchor's logit differently, and a near tie cancels nothing.
+    chosen = (jnp.where(behind < 0.5, a, b) for a, b in zip(about_anchor, about_peak, strict=True))
+    return Entropy(*(jnp.where(top == 0, 0.0, value) for value in chosen))

@@ -1,0 +1,115 @@
+"""A layer on an engine: its blocks, and the way from their logits' gradient to its own."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._backends.head.blocks import Blocks, Rows
+from jaxloss._backends.head.plan import Plan
+from jaxloss._backends.head.types import Block, Engine, Gradients, Layer, Vectors
+from jaxloss._core.job import KEPT, Job, Operands, Wanted, layer_parts
+from jaxloss._core.numerics import padded
+from jaxloss._core.softmax import required
+
+FEATURES, KERNEL, BIAS, SCALE = (f"logits.{part}" for part in Layer._fields[:4])
+
+
+class Totals(NamedTuple):
+    """What the blocks so far add up to."""
+
+    results: Operands  # Those that `Rows.added` adds.
+    kernel: Any  # In whole tiles. Before the first block, the dtype that it will have.
+    bias: Array | None
+    # Σ gamma * [scale * features, 1], if smoothing waits for the end.
+    uniform: Array | None = None
+
+
+class BlockedLayer:
+    def __init__(self, engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: Wanted):
+        self.engine, self.plan, self.job, self._operands = engine, plan, job, operands
+        self.layer, self.classes = Layer(**layer_parts(operands)), job.shape(operands)[-1]
+        self.kernel = self.layer.kernel.reshape(self.layer.kernel.shape[-2:])
+        self.matrix, self.blocks = engine.matrix(self.kernel), Blocks(plan.walk, job, operands)
+        self.class_mask = None
+        if "class_mask" in operands or plan.width != self.classes:
+            mask = jnp.reshape(operands.get("class_mask", True), (1, -1))
+            self.class_mask = padded(jnp.broadcast_to(mask, (1, self.classes)), 1, plan.width)
+        self._wanted = {name: dtype for name, dtype in wanted.items() if name != KEPT}
+        # An elementwise formula sums the gradient of a scalar bias in its sweep.
+        self._is_bias_a_row = BIAS in operands and (job.by_row or operands[BIAS].shape[-1] > 1)
+
+    def start(self, is_corrected: bool = False) -> Totals:
+        """If the kernel's gradient `is_corrected` afterwards, it is not rounded before."""
+        wanted, (width, depth) = dict(self._wanted), (self.plan.width, self.plan.depth)
+        kernel, bias = wanted.pop(KERNEL, None), None
+        if kernel is not None and (is_corrected or not self.blocks.is_single):
+            kernel = self.job.dtype if self.blocks.first else self._zeros(depth, width)
+        if self._is_bias_a_row and wanted.pop(BIAS, None) is not None:
+            bias = self._zeros(1, width)
+        uniform = self._zeros(1, depth + 1) if is_corrected else None
+        return Totals(self.blocks.zeros(wanted), kernel, bias, uniform)
+
+    def small_operands(self, rows: Rows) -> Operands:
+        """All but the two factors, for one block, and as a formula gets them."""
+        skipped = (FEATURES, KERNEL, KEPT)
+        small = {k: rows.take(v) for k, v in self._operands.items() if k not in skipped}
+        return {name: self.job.decoded(name, value) for name, value in small.items()}
+
+    def block(self, rows: Rows, small: Operands, indices: Array, own: Any) -> Block:
+        features = rows.masked(rows.take(self.layer.features))
+        parts = layer_parts(small)
+        bias = self.per_class(parts["bias"]) if self._is_bias_a_row else parts.get("bias")
+        return Block(
+            padded(features, len(features), self.plan.depth),
+            self.matrix,
+            rows.masked(indices, -1),
+            rows.keep.sum(dtype=jnp.int32)[None],
+            self.class_mask,
+            Vectors(bias, parts.get("scale"), parts.get("softcap"), own),
+        )
+
+    def per_class(self, vector: Array) -> Array:
+        """`[1, C]` or `[1, 1]`, as a row in whole tiles."""
+        return padded(jnp.broadcast_to(vector, (1, self.classes)), 1, self.plan.width)
+
+    def asked(self, totals: Totals) -> Gradients:
+        features = self.job.dtype if totals.results.keys() & {FEATURES, SCALE} else None
+        return Gradients(features, totals.kernel, None if totals.bias is None else self.job.dtype)
+
+    def added(
+        self, rows: Rows, totals: Totals, block: Block, results: Operands, gradients: Gradients
+    ) -> Totals:
+        """With one more block. `results` must hold all that is wanted but the layer's gradients."""
+        if gradients.features is not None:
+            scale, depth = block.vectors.scale, len(self.kernel)
+            of_features = gradients.features if scale is None else scale * gradients.features
+            of_scale = gradients.features * block.features.astype(self.job.dtype)
+            results |= {FEATURES: of_features[:, :depth], SCALE: of_scale.sum(1, keepdims=True)}
+        return totals._replace(
+            results={k: rows.added(total, results[k]) for k, total in totals.results.items()},
+            kernel=gradients.kernel,
+            bias=None if totals.bias is None else totals.bias + gradients.bias,
+        )
+
+    def results(self, totals: Totals) -> Operands:
+        found = self.blocks.results(totals.results)
+        if totals.kernel is not None:
+            kernel = totals.kernel[: len(self.kernel), : self.classes]
+            found[KERNEL] = kernel.reshape(self.layer.kernel.shape)
+        if totals.bias is not None:
+            shape, bias = required(self.layer.bias).shape, totals.bias[:, : self.classes]
+            found[BIAS] = (bias.sum() if shape[-1] == 1 else bias).reshape(shape)
+        return found
+
+    def _zeros(self, *shape: int) -> Array:
+        type_ = self.job.result_type(KERNEL, self.job.dtype, self._operands)
+        return self.job.zeros_of(type_, shape)
+
+
+def cap_slope(logits: Array, softcap: Array | None) -> Array | float:
+    """Of the capped `logits` in the uncapped."""
+    if softcap is None:
+        return 1.0
+    saturation = logits * (1 / softcap)
+    return 1.0 - saturation * saturation

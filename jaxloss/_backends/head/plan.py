@@ -1,0 +1,222 @@
+"""Every size and threshold of a last layer, as pure functions of plain numbers."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jaxloss._core.numerics import ceil_div, round_up
+
+MIB = 2**20
+MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes more steps than it saves.
+MIN_TAPERED = 512  # Smaller blocks gain too little from skipping masked examples.
+MAX_ROWS = 2**15
+NARROW_DEPTH = 256  # Up to this, a warpgroup's registers hold a whole row of the gradient.
+PASS_TURNS = 16  # A pass over a block may take a copy of one turn's rows.
+LISTED_AT_ONCE = 4  # Each takes a copy of a block's features.
+TILE, WIDE_DEPTH, WIDE_TILE, PAIRED_ROWS, PAIRED_GROUP = 64, 128, 256, 256, 128
+
+_MIN_ON_TENSOR_CORES = 2**24  # With fewer logits, the launches cost more than they save.
+_ENOUGH_BLOCKS = 1024  # Several waves over the GPU, so that the last one counts for little.
+_ROUND, _ROUND_CHUNK, _ROUNDEST = 128, 512, 4096  # Round sizes spare XLA's matmuls from padding.
+# A CPU is fastest when a block stays in its cache. A block of whole rows needs more: enough
+# examples to pay for each pass over the kernel matrix.
+_CPU_CHUNK_BYTES, _CPU_BLOCK_BYTES, _CPU_ROWS = 8 * MIB, 256 * MIB, 256
+_SUMS_BYTES = 64  # What is kept for each example, beside its row.
+_TYPICAL_SIZE = 4096  # Stands in for a symbolic one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    examples: int
+    depth: int
+    classes: int
+    memory_limit: int
+    platform: str | None = "cuda"
+    # Whether all of an example's classes must be in one block.
+    by_row: bool = True
+    is_masked: bool = False
+    # Bytes: of an entry of the matrix, for each logit of a block, and of the kernel's gradient.
+    itemsize: int = 2
+    stored: int = 0
+    kernel_gradient: int = 0
+    has_bias_gradient: bool = False
+    # Whether the stored values take a pass of their own before the gradients' matmuls.
+    has_pass: bool = False
+    # Whether each example has one label or `Positives`, and all have the same scale.
+    is_plain: bool = True
+    # The room for a block between the forward and the backward pass, in bytes.
+    kept_bytes: int = 0
+
+
+class Walk(NamedTuple):
+    """How the examples are cut into blocks. The unmasked ones come first, if it `sorts`."""
+
+    rows: int
+    sorts: bool = False
+    # Whether the loop ends after the last unmasked example. JAX cannot reverse such a loop.
+    stops: bool = False
+    # If not 0, the size of the last blocks. Each block costs a pass over the kernel's gradient.
+    tail: int = 0
+
+
+class Plan(NamedTuple):
+    walk: Walk
+    # How many classes are taken at a time, and the depth and that number in whole tiles.
+    classes: int
+    depth: int = 0
+    width: int = 0
+    is_narrow: bool = False
+    # Whether the forward pass keeps its first block.
+    keeps: bool = False
+    # How many columns of a block XLA multiplies at once, in the sweep and in the gradients.
+    piece: int = 0
+    gradient_piece: int = 0
+
+
+def kept_bytes(problem: Problem) -> int:
+    """Room for any engine's block. It is fixed when tracing, before the engine is known."""
+    is_narrow = problem.itemsize == 2 and problem.depth <= NARROW_DEPTH
+    if is_narrow or problem.examples * problem.classes < MIN_FACTORED:
+        return 0
+    row = round_up(problem.classes, _ROUNDEST) * problem.stored + _SUMS_BYTES
+    return min(problem.memory_limit, round_up(problem.examples, 2 * WIDE_TILE) * row)
+
+
+def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
+    """Both passes must agree on this, so it does not depend on what is stored."""
+    tile = _wide_unit(problem.depth) * problem.classes * (4.2 if has_cap else 2.1)
+    fits = not problem.by_row or problem.depth <= NARROW_DEPTH or tile <= problem.memory_limit
+    is_large = problem.examples * problem.classes >= _MIN_ON_TENSOR_CORES
+    return fits and is_large and min(problem.examples, problem.classes) >= TILE
+
+
+def on_tensor_cores(problem: Problem) -> Plan:
+    budget = share(problem, 39 / 40)  # Few, large blocks spare passes over the gradient's sum.
+    is_narrow = problem.depth <= NARROW_DEPTH and problem.is_plain and not problem.has_pass
+    if is_narrow:  # It stores nothing but a table of its tiles.
+        depth, unit, class_unit, each = round_up(problem.depth, TILE), TILE, TILE, 8 / TILE**2
+    else:  # The bias's gradient is that of a kernel of depth 1. The sums take 0.1 byte a logit.
+        depth, unit = round_up(problem.depth, WIDE_DEPTH), _wide_unit(problem.depth)
+        class_unit, each = (
+            _wide_unit(1) if problem.has_bias_gradient else unit,
+            problem.stored + 0.1,
+        )
+    examples = round_up(problem.examples, unit)
+    most = budget / (each * min(examples, MAX_ROWS))
+    if most < problem.classes or not problem.kernel_gradient:
+        # Beside its logits, a class has a copy of its column and that column's gradient.
+        # For all classes at once, those take the place of the gradient's float32 sum.
+        most = budget / (each * min(examples, MAX_ROWS) + 8 * problem.depth)
+    classes = _chunk(problem, most)
+    width, entries = round_up(classes, class_unit), problem.depth * classes
+    # A single block needs no float32 sum of the kernel's gradient, and can use that room.
+    spare = (4 - problem.kernel_gradient) * entries if not problem.kept_bytes else 0
+    if not (problem.kernel_gradient and examples * width * each <= budget + spare):
+        spare = -_matrix_bytes(problem, budget, depth * round_up(classes, 8), entries)
+    rows = _even_size(examples, min((budget + spare) / (each * width), MAX_ROWS), unit)
+    walk = Walk(rows, problem.is_masked, stops=problem.has_pass and problem.is_masked)
+    return Plan(walk, classes, depth, width, is_narrow, _keeps(problem, rows, width))
+
+
+def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
+    """The warpgroups of a narrow kernel's block, and the parts that its columns make."""
+    team = 3 if depth <= 128 else 2  # As many as have registers for the gradient.
+    splits = ceil_div(_ENOUGH_BLOCKS, ceil_div(rows, team * TILE))
+    return team, max(min(splits, columns // (8 * TILE)), 1)
+
+
+def on_xla(problem: Problem) -> Plan:
+    """XLA's engine takes only formulas that go by row."""
+    depth, classes, each = problem.depth, problem.classes, problem.stored or problem.itemsize
+    if problem.platform == "cpu":
+        most = share(problem, 3 / 4) / (each * classes)
+        if not problem.kept_bytes:
+            most = min(most, max(_CPU_BLOCK_BYTES / (each * classes), _CPU_ROWS))
+        rows, width = _even_size(problem.examples, min(most, MAX_ROWS), 1), classes
+        # A CPU widens both factors of a piece, and writes its product before it adds it.
+        left = max(share(problem, 1) - rows * classes * each, 0) / 2
+        piece = gradient_piece = _even_size(classes, left / (4 * (rows + depth)), 1)
+    else:
+        # XLA splits a long contraction with a small result into a power of two of parts. If
+        # those are uneven it pads a copy of the block: 1.8× the memory at 8192×128×500000.
+        parts = 1 << (classes // (4 * max(depth, 1))).bit_length()
+        width = gradient_piece = round_up(classes, min(max(parts, _ROUND), _ROUNDEST))
+        budget = share(problem, 15 / 16)
+        budget -= _matrix_bytes(problem, budget, depth * width, depth * classes)
+        most = min(budget / (each * width), MAX_ROWS)
+        rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else 1)
+        piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), _ROUND)
+    keeps = _keeps(problem, rows, width)
+    walk = _stopping_walk(problem, rows, may_taper=not keeps)
+    return Plan(walk, classes, depth, width, False, keeps, piece, gradient_piece)
+
+
+def in_dense_blocks(problem: Problem) -> Plan:
+    """For the fallback. `stored` counts the logits and their gradient."""
+    logits = logits_at_once(problem)
+    classes = _chunk(problem, logits / (problem.examples + problem.depth))
+    most = logits // classes
+    rows = _even_size(problem.examples, most, _ROUND if _ROUND <= most < problem.examples else 1)
+    return Plan(_stopping_walk(problem, rows) if problem.platform else Walk(rows), classes)
+
+
+def logits_at_once(problem: Problem) -> int:
+    if problem.platform == "cpu":  # It writes several arrays of a block's size.
+        budget = min(
+            share(problem, 1 / 4), _CPU_BLOCK_BYTES if problem.by_row else _CPU_CHUNK_BYTES
+        )
+    else:  # So does plain code that is differentiated.
+        budget = share(problem, 15 / 16 if problem.by_row and problem.platform else 1 / 5)
+    return budget // problem.stored
+
+
+def in_groups(problem: Problem) -> Plan:
+    """For a divergence between two layers. Each group of classes keeps a few sums."""
+    width = round_up(problem.classes, PAIRED_GROUP)
+    most = share(problem, 39 / 40) / (width * (4.2 if problem.stored else 0.4))
+    rows = _even_size(problem.examples, most, PAIRED_ROWS)
+    return Plan(
+        _stopping_walk(problem, rows, PAIRED_ROWS)._replace(sorts=True), problem.classes, 0, width
+    )
+
+
+def share(problem: Problem, fraction: float) -> int:
+    return int(problem.memory_limit * fraction)
+
+
+def known(size: Any) -> int:
+    return max(size, 1) if isinstance(size, int) else _TYPICAL_SIZE
+
+
+def _wide_unit(depth: int) -> int:
+    """A cluster's two tiles share the depth if it is long enough, or else lie side by side."""
+    return WIDE_TILE if round_up(depth, WIDE_DEPTH) % WIDE_TILE == 0 else 2 * WIDE_TILE
+
+
+def _matrix_bytes(problem: Problem, budget: int, padded: int, entries: int) -> int:
+    """What the engine's copy of the kernel takes, unless it can lie where the gradient will."""
+    if problem.kernel_gradient and padded <= entries:
+        return 0
+    return min(padded * problem.itemsize, budget * 3 // 4)
+
+
+def _keeps(problem: Problem, rows: int, width: int) -> bool:
+    return rows * (width * problem.stored + _SUMS_BYTES) <= problem.kept_bytes
+
+
+def _stopping_walk(problem: Problem, rows: int, unit: int = 1, may_taper: bool = True) -> Walk:
+    tapers = may_taper and problem.is_masked and rows >= MIN_TAPERED
+    unit = max(unit, _ROUND if rows % _ROUND == 0 else 1)
+    sorts = problem.is_masked and (tapers or rows < problem.examples)
+    return Walk(rows, sorts, stops=True, tail=round_up(ceil_div(rows, 4), unit) * tapers)
+
+
+def _chunk(problem: Problem, most: float) -> int:
+    if problem.by_row or problem.classes <= max(most, _ROUND_CHUNK):
+        return problem.classes
+    return _even_size(problem.classes, most, _ROUND_CHUNK)
+
+
+def _even_size(length: int, most: float, unit: int) -> int:
+    """The size of the fewest blocks, of whole units and at most `most`, that cover `length`."""
+    count = ceil_div(length, max(int(most) // unit, 1) * unit)
+    return round_up(ceil_div(length, count), unit)

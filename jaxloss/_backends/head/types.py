@@ -1,0 +1,167 @@
+"""The records that travel through a head, and what an engine must do with them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloss._core.formula import Role
+from jaxloss._core.job import COTANGENT_OF, INDICES, VALUES, Job, layer_parts
+from jaxloss._core.linear_logits import finish
+
+
+class Layer(NamedTuple):
+    """A `LinearLogits`, or its gradient."""
+
+    features: Array
+    kernel: Array
+    bias: Array | None = None
+    scale: Array | None = None
+    softcap: Array | None = None
+
+
+class Head(NamedTuple):
+    """A job's operands besides its layer. An operand that has no field here is a `TypeError`."""
+
+    indices: Array  # `[..., K]`, padded with -1.
+    cotangent: Array
+    options: dict[str, Array]  # The formula takes these by name,
+    of_statistics: dict[str, Array]  # and `Slopes.pulled_back` these.
+    values: Array | None = None
+    class_weights: Array | None = None
+    class_mask: Array | None = None
+    where: Array | None = None
+    valid: Array | None = None
+    weights: Array | None = None
+
+    @classmethod
+    def of(cls, job: Job, operands: Mapping[str, Array]) -> Self:
+        fields: dict[str, Any] = {"options": {}, "of_statistics": {}}
+        for name, value in operands.items():
+            if name == INDICES or job.role(name) in (Role.EXAMPLE, Role.LISTED):
+                fields["indices"] = value
+            elif name in COTANGENT_OF:
+                fields["of_statistics"][COTANGENT_OF[name]] = value
+            elif job.role(name) and name != "class_weights":
+                fields["options"][name] = value
+            elif not layer_parts({name: value}):
+                fields["values" if name == VALUES else name] = value
+        return cls(**fields)
+
+
+class Vectors(NamedTuple):
+    """What an epilogue reads beside the products: each `[R, 1]`, `[1, C]` or `[1, 1]`."""
+
+    bias: Array | None
+    scale: Array | None
+    softcap: Array | None
+    own: Any  # The epilogue's own record.
+
+    def logits(self, products: Array, tanh: Callable[[Array], Array] = jnp.tanh) -> Array:
+        return finish(products, self.scale, self.bias, self.softcap, tanh)
+
+
+class Block(NamedTuple):
+    """R examples and all the classes, padded to whole tiles."""
+
+    features: Array
+    matrix: Array  # The kernel, as the engine wants it.
+    indices: Array  # `[R, K]`: the classes that the epilogue sees as hits.
+    live: Array  # `[1]`: how many examples count. The others' results may be left unwritten.
+    class_mask: Array | None
+    vectors: Vectors
+
+
+class Sums(NamedTuple):
+    """Over some classes of each example. `sums.py` explains them."""
+
+    total: Any = None
+    peak: Any = None
+    prediction: Any = None
+    below: Any = None
+    drop: Any = None
+    gap: Any = None
+    slope: Any = None
+
+
+class Stored(NamedTuple):
+    """What the backward pass gets of each logit."""
+
+    values: Array
+    cap_slopes: Array | None = None
+
+
+class Tile(NamedTuple):
+    """Part of a block's `features @ kernel`, with its inputs spread to the same shape."""
+
+    products: Array
+    hits: Array
+    class_mask: Array | None
+    vectors: Vectors
+    tanh: Callable[[Array], Array]
+
+
+class Epilogue(Protocol):
+    """What becomes of the products while they are at hand. It must be hashable."""
+
+    @property
+    def sums(self) -> Sums:
+        """The dtype of each sum that it takes."""
+
+    @property
+    def stores_cap_slopes(self) -> bool: ...
+
+    def __call__(self, tile: Tile) -> tuple[Stored, Sums]:
+        """What is stored, and the summands."""
+
+
+class Swept(NamedTuple):
+    sums: Sums  # Each is `[parts, R]`.
+    stored: Stored | None  # Only the engine that made it knows what it holds.
+
+
+class Factored(NamedTuple):
+    """The gradient of a block's logits: `factor` times the stored values, some replaced."""
+
+    factor: Array
+    indices: Array | None = None  # `[R, K]`, distinct in each row but for -1.
+    entries: Array | None = None
+    has_one_factor: bool = False  # Whether all unmasked, valid examples share it.
+
+
+class Gradients(NamedTuple):
+    """With G for a `Factored`: `G @ kernel.T`, `(scale * features).T @ G`, and G's column sums.
+
+    To ask for one, give its dtype. For the kernel's, give instead an array to add it to.
+    """
+
+    features: Any = None
+    kernel: Array | np.dtype | None = None
+    bias: Any = None
+
+
+class Engine(Protocol):
+    """Who multiplies."""
+
+    def matrix(self, kernel: Array) -> Array:
+        """The `[D, C]` kernel, as it wants it."""
+
+    def columns(self, matrix: Array, classes: Array) -> Array:
+        """The kernel's column for each of `classes`, as rows."""
+
+    def sweep(
+        self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
+    ) -> Swept:
+        """The first matmul. It overwrites the live examples' part of `into`."""
+
+    def gradients(
+        self,
+        epilogue: Epilogue,
+        block: Block,
+        stored: Stored | None,
+        dz: Factored,
+        asked: Gradients,
+    ) -> Gradients:
+        """The other two matmuls."""

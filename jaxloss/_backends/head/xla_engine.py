@@ -1,0 +1,148 @@
+"""The engine that runs anywhere. It multiplies a block piece by piece, to bound its products."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._backends.head import sums
+from jaxloss._backends.head.plan import Plan
+from jaxloss._backends.head.storing import Storing, swept_types
+from jaxloss._backends.head.types import Block, Epilogue, Gradients, Sums, Swept, Tile
+from jaxloss._core.backend import Target
+from jaxloss._core.job import Job
+from jaxloss._core.mesh import varying, varying_axes
+from jaxloss._core.numerics import ceil_div, padded
+
+
+def contract(job: Job, subscripts: str, a: Array, b: Array, dtype: np.dtype, result: Any) -> Array:
+    """A matmul in `dtype`. It sums in the job's, and rounds only if `result` is `dtype`."""
+    options: dict[str, Any] = {"precision": job.matmul_precision or "default"}
+    options["preferred_element_type"] = result if result == dtype else job.dtype
+    return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), **options)
+
+
+@dataclasses.dataclass
+class XlaEngine(Storing):
+    job: Job
+    plan: Plan
+    dtype: np.dtype
+    target: Target
+
+    @property
+    def _axes(self) -> str:
+        """An accelerator wants a class's column in one piece. A CPU is better off with no copy."""
+        return "dc" if self.target.platform == "cpu" else "cd"
+
+    def matrix(self, kernel: Array) -> Array:
+        if self._axes == "dc":
+            return kernel
+        # Without the barrier, XLA may keep the padded copy in both orientations: 1.3× the memory
+        # at 8192×2048×200019.
+        matrix = padded(kernel, self.plan.depth, self.plan.width).astype(self.dtype)
+        return lax.optimization_barrier(matrix.T)
+
+    def columns(self, matrix: Array, classes: Array) -> Array:
+        columns = jnp.take(matrix, classes, self._axes.index("c"), mode="clip")
+        return columns.T if self._axes == "dc" else columns
+
+    def sweep(
+        self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
+    ) -> Swept:
+        def step(start: Array, size: int, swept: Swept) -> Swept:
+            def cut(array: Array) -> Array:
+                return _cut(array, start, size) if array.shape[1] > 1 else array
+
+            products = self._contract(f"bd,{self._axes}->bc", block.features, block, start, size)
+            hits = block.indices - start == jnp.arange(size, dtype=jnp.int32)[None]
+            inputs = jax.tree.map(cut, (block.class_mask, block.vectors))
+            stored, summands = epilogue(Tile(products, hits, *inputs, jnp.tanh))
+            found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self._axes == "dc"))
+            part = start // self.plan.piece
+            return Swept(
+                jax.tree.map(lambda parts, new: parts.at[part].set(new), swept.sums, found),
+                swept.stored and jax.tree.map(partial(_put, start), swept.stored, stored),
+            )
+
+        every_piece = partial(self._in_pieces, self.plan.piece, step)
+        if into is not None:
+            return lax.cond(block.live[0] > 0, every_piece, lambda swept: swept, into)
+        shape = len(block.features), self.plan.width
+        types = swept_types(epilogue, asked, ceil_div(shape[1], self.plan.piece), shape, self.dtype)
+        return every_piece(jax.tree.map(partial(self._blank, block), types))
+
+    def times_matrix(self, values: Array, block: Block) -> Array:
+        def step(start: Array, size: int, total: Array) -> Array:
+            left = _cut(values, start, size)
+            return total + self._contract(f"bc,{self._axes}->bd", left, block, start, size)
+
+        zeros = varying(jnp.zeros(block.features.shape, self.job.dtype), varying_axes(values))
+        return self._in_pieces(self.plan.gradient_piece, step, zeros)
+
+    def over_examples(self, left: Array, values: Array, block: Block, result: Any) -> Array:
+        def step(start: Array, size: int, total: Array) -> Array:
+            right = _cut(values, start, size)
+            product = contract(self.job, "bd,bc->dc", left, right, self.dtype, self.job.dtype)
+            return _put(start, total, _cut(total, start, size) + product if adds else product)
+
+        adds, shape = isinstance(result, Array), (left.shape[1], self.plan.width)
+        total = result if adds else self._blank(block, jax.ShapeDtypeStruct(shape, result))
+        return self._in_pieces(self.plan.gradient_piece, step, total)
+
+    def _contract(
+        self, subscripts: str, left: Array, block: Block, start: Array, size: int
+    ) -> Array:
+        right = _cut(block.matrix, start, size, self._axes.index("c"))
+        return contract(self.job, subscripts, left, right, self.dtype, self.job.dtype)
+
+    def _blank(self, block: Block, type_: jax.ShapeDtypeStruct) -> Array:
+        blank = self.target.blank(jnp.zeros(type_.shape, type_.dtype))
+        return varying(blank, varying_axes(*jax.tree.leaves(block)))
+
+    def _in_pieces[T](self, size: int, step: Callable[[Array, int, T], T], carried: T) -> T:
+        count, left_over = divmod(self.plan.width, size)
+        if (count, left_over) == (1, 0):
+            return step(jnp.int32(0), size, carried)
+        # The piece that is left over goes first, or XLA would copy what the loop carries.
+        carried = step(jnp.int32(count * size), left_over, carried) if left_over else carried
+        return lax.fori_loop(
+            jnp.int32(0), jnp.int32(count), lambda i, c: step(i * size, size, c), carried
+        )
+
+
+def _cut(array: Array, start: Array, size: int, axis: int = 1) -> Array:
+    return (
+        array if size == array.shape[axis] else lax.dynamic_slice_in_dim(array, start, size, axis)
+    )
+
+
+def _put(start: Array, array: Array, piece: Array) -> Array:
+    if piece.shape == array.shape:
+        return piece.astype(array.dtype)
+    return lax.dynamic_update_slice_in_dim(array, piece.astype(array.dtype), start, 1)
+
+
+class _Lanes(NamedTuple):
+    start: Array
+    is_cpu: bool
+
+    def reduce(self, summands: Sums) -> Sums:
+        if self.is_cpu:
+            found = jax.tree.map(lambda x: x.sum(1), summands._replace(peak=None))
+            return found._replace(peak=None if summands.peak is None else summands.peak.max(1))
+
+        # A GPU would read the products once for the maximum and again for the sums.
+        start = jax.tree.map(lambda x: x.dtype.type(0), summands)
+        start = start if start.peak is None else start._replace(peak=start.peak - np.float32("inf"))
+        return lax.reduce(summands, start, sums.merged, (1,))
+
+    def spread(self, of_rows: Array) -> Array:
+        return of_rows[:, None]
+
+    def argmax(self, logits: Array, peak: Array) -> Array:
+        return lax.argmax(logits, 1, jnp.int32) + self.start
