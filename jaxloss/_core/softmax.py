@@ -18,7 +18,7 @@ out of the entropy's sums, so a confident example keeps its small loss and gradi
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -113,9 +113,9 @@ class Slopes(NamedTuple):
         """Times the term's `cotangent`, plus the cotangents of the statistics."""
         others = log_probs if log_prob is None else log_prob, logsumexp, entropy, None
         own = (None if slope is None else cotangent * slope for slope in self)
-        return self._make(
-            b if a is None else a if b is None else a + b for a, b in zip(own, others, strict=True)
-        )
+        pairs = zip(own, others, strict=True)
+        sums: list[Any] = [b if a is None else a if b is None else a + b for a, b in pairs]
+        return type(self)(*sums)
 
 
 # Takes a `Softmax` and a formula's options by name.

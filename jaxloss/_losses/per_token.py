@@ -193,8 +193,7 @@ def log_probs(
         >>> print(jaxloss.log_probs(jnp.zeros((1, 4)), [[2, -1]]).round(4))
         [[-1.3863  0.    ]]
     """
-    named = dict(locals())
-    return compute(_LOG_PROBS, {}, statistics=("log_probs",), **named)[1]["log_probs"]
+    return compute(_LOG_PROBS, {"statistics": ("log_probs",)}, **locals())[1]["log_probs"]
 
 
 class _Listed(NamedTuple):

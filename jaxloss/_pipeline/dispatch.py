@@ -115,9 +115,10 @@ def _batch(
     It keeps no block: the other pass may be mapped differently, and would misread it.
     """
     mapped = [given for given in zip(names, arrays, axes, strict=True) if given[0] != KEPT]
+    names, arrays, axes = zip(*mapped, strict=True)
     asked = {name: dtype for name, dtype in wanted if name != KEPT}
     # An operand that the batch shares needs a copy for each gradient that is wanted of it.
-    operands = with_leading_axis(*zip(*mapped, strict=True), whole={job.lead(names), *asked})
+    operands = with_leading_axis(names, arrays, axes, whole={job.lead(names), *asked})
     found = evaluate(dataclasses.replace(job, kept=None), operands, asked)
     found |= job.zeros(operands, {name: dtype for name, dtype in wanted if name == KEPT})
     return [found[name] for name, _ in wanted], [None if name == KEPT else 0 for name, _ in wanted]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.interpreters import ad
 
 from jaxloss._backends import head
 from jaxloss._core.formula import Formula
@@ -93,7 +94,8 @@ def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> O
         given = {k: cotangents[v] for k, v in COTANGENT_OF.items() if v in cotangents}
         given = {k: v for k, v in given.items() if not isinstance(v, SymbolicZero)}
         factor = operands["cotangent"]
-        of_loss = job.zeros_of(of_loss.aval) if isinstance(of_loss, SymbolicZero) else of_loss
+        if isinstance(of_loss, SymbolicZero):
+            of_loss = ad.zeros_like_aval(of_loss.aval)
         if early and not given:
             found = {name: _scaled(gradient, of_loss) for name, gradient in found.items()}
         else:

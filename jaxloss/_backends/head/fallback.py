@@ -24,7 +24,8 @@ def evaluate(
     is_kernel: bool = False,
 ) -> Operands:
     """`dense` gives one block's loss and gradients. If it `is_kernel`, nothing fuses with it."""
-    operands, wanted = ({k: v for k, v in d.items() if k != KEPT} for d in (operands, wanted))
+    operands = {name: value for name, value in operands.items() if name != KEPT}
+    wanted = {name: dtype for name, dtype in wanted.items() if name != KEPT}
 
     def logit_bytes(side: str) -> int:
         """With its gradient. An entry of a kernel matrix takes about as many."""

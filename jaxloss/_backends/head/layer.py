@@ -42,7 +42,8 @@ class BlockedLayer:
     def start(self, is_corrected: bool = False) -> Totals:
         """If the kernel's gradient `is_corrected` afterwards, it is not rounded before."""
         wanted, (width, depth) = dict(self._wanted), (self.plan.width, self.plan.depth)
-        kernel, bias = wanted.pop(KERNEL, None), None
+        kernel: Any = wanted.pop(KERNEL, None)
+        bias = None
         if kernel is not None and (is_corrected or not self.blocks.is_single):
             kernel = self.job.dtype if self.blocks.first else self._zeros(depth, width)
         if self._is_bias_a_row and wanted.pop(BIAS, None) is not None:

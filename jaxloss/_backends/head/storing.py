@@ -52,6 +52,6 @@ def swept_types(
 ) -> Swept:
     """Of a sweep over a block of `shape`, which it stores in `dtype`."""
     sums = jax.tree.map(lambda kind: ShapeDtypeStruct((parts, shape[0]), kind), epilogue.sums)
-    values: Any = ShapeDtypeStruct(shape, dtype)
+    values = ShapeDtypeStruct(shape, dtype)
     stored = Stored(values, values if epilogue.stores_cap_slopes else None)
     return Swept(sums, stored if jax.tree.leaves(asked) else None)

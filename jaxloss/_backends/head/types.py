@@ -89,8 +89,8 @@ class Sums(NamedTuple):
 class Stored(NamedTuple):
     """What the backward pass gets of each logit."""
 
-    values: Array
-    cap_slopes: Array | None = None
+    values: Any
+    cap_slopes: Any = None
 
 
 class Tile(NamedTuple):

@@ -60,8 +60,8 @@ class XlaEngine(Storing):
 
             products = self._contract(f"bd,{self._axes}->bc", block.features, block, start, size)
             hits = block.indices - start == jnp.arange(size, dtype=jnp.int32)[None]
-            inputs = jax.tree.map(cut, (block.class_mask, block.vectors))
-            stored, summands = epilogue(Tile(products, hits, *inputs, jnp.tanh))
+            class_mask, vectors = jax.tree.map(cut, (block.class_mask, block.vectors))
+            stored, summands = epilogue(Tile(products, hits, class_mask, vectors, jnp.tanh))
             found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self._axes == "dc"))
             part = start // self.plan.piece
             return Swept(

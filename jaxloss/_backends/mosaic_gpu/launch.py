@@ -34,14 +34,14 @@ def launch(
 
     def in_order(of_updated: Any, of_fresh: Any) -> Any:
         found = dict(zip([*updated, *fresh], [*of_updated, *of_fresh], strict=True))
-        return structure.unflatten(found[place] for place in sorted(found))
+        return jax.tree.unflatten(structure, [found[place] for place in sorted(found)])
 
     def named(*refs: Any) -> None:
         counts = map(len, (given, updated, fresh, spare))
         each = iter(refs)
         read, rewritten, written, held = (list(itertools.islice(each, n)) for n in counts)
-        trees = jax.tree.structure(inputs).unflatten(read), in_order(rewritten, written)
-        body(lax.axis_index("grid"), *trees, of_scratch.unflatten(held))
+        trees = jax.tree.unflatten(jax.tree.structure(inputs), read), in_order(rewritten, written)
+        body(lax.axis_index("grid"), *trees, jax.tree.unflatten(of_scratch, held))
 
     named.__name__ = f"jaxloss_{body.__name__}"
     call = plgpu.kernel(

@@ -109,14 +109,18 @@ def _sweep(
 
     With examples as the rows that is the features' `gradient`; `by_class`, the kernel's.
     """
-    (examples, depth), order = block.features.shape, slice(None, None, -1 if by_class else 1)
-    height, length = (examples, width)[order]
+
+    def ordered(of_examples: Any, of_classes: Any) -> tuple[Any, Any]:
+        return (of_classes, of_examples) if by_class else (of_examples, of_classes)
+
+    examples, depth = block.features.shape
+    height, length = ordered(examples, width)
     team, splits = narrow_grid(height, length, depth)
     stages = 8 if team == 3 else 4  # As many as fit beside the warpgroups' own rows.
     row_blocks = ceil_div(height, team * TILE)
 
     def narrow_linear(index: Array, refs: Inputs, outputs: Any, scratch: _Scratch) -> None:
-        tiles = (lax.div(refs.block.live[0] + TILE - 1, TILE), width // TILE)[order]
+        tiles = ordered(lax.div(refs.block.live[0] + TILE - 1, TILE), width // TILE)
         split, place = lax.div(index, row_blocks), lax.rem(index, row_blocks)
         visit = partial(visit_rows, *tiles, split, place, refs, outputs, scratch)
         visit() if by_class else pl.when(place * team < tiles[0])(visit)
@@ -130,7 +134,7 @@ def _sweep(
         outputs: Any,
         scratch: _Scratch,
     ) -> None:
-        rows, columns = (refs.block.features, refs.block.matrix)[order]
+        rows, columns = ordered(refs.block.features, refs.block.matrix)
         member = lax.axis_index("warpgroup")
         # Spare warpgroups of the last block repeat its last tile.
         row = jnp.minimum(place * team + member, row_tiles - 1) * TILE
@@ -172,7 +176,7 @@ def _sweep(
             def step(step: Array, totals: Sums) -> Sums:
                 stage = step & (stages - 1)
                 tile = scratch.columns.at[stage]
-                corner: Any = (row, (first + step) * TILE)[order]
+                corner = ordered(row, (first + step) * TILE)
                 finish = in_registers.prepare(epilogue, block, refs, corner, wanted, by_class)
                 plgpu.barrier_wait(scratch.full.at[stage])
 
@@ -205,7 +209,9 @@ def _sweep(
     scratch = _Scratch(
         swizzled(team, TILE, depth),
         swizzled(stages, TILE, depth),
-        *(plgpu.Barrier(num_barriers=count) for count in (team, team, stages)),
+        plgpu.Barrier(num_barriers=team),
+        plgpu.Barrier(num_barriers=team),
+        plgpu.Barrier(num_barriers=stages),
         plgpu.Barrier(num_arrivals=team, num_barriers=stages),
     )
     types = Swept(
