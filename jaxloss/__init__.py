@@ -12,6 +12,7 @@ from jaxloss._core.options import (
 )
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._losses.contrastive import clip_loss, siglip_loss
+from jaxloss._losses.distillation import distillation_loss
 from jaxloss._losses.divergence import kl_divergence, softmax_js_divergence, softmax_kl_divergence
 from jaxloss._losses.linear import linear_sigmoid_cross_entropy
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels, softmax_focal_loss
@@ -46,6 +47,7 @@ __all__ = [
     "binary_cross_entropy",
     "categorical_cross_entropy",
     "clip_loss",
+    "distillation_loss",
     "kl_divergence",
     "label_cross_entropy",
     "linear_sigmoid_cross_entropy",

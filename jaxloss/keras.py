@@ -14,10 +14,11 @@ import jaxloss
 
 __all__ = ["Loss"]
 
+_NOT_OF_TWO_ARRAYS = ("distillation_loss", "log_probs", "make_two_class", "token_loss")
 _LOSSES = {
     name: getattr(jaxloss, name)
     for name in jaxloss.__all__
-    if name.islower() and name != "make_two_class"
+    if name.islower() and name not in _NOT_OF_TWO_ARRAYS
 }
 
 
@@ -46,8 +47,8 @@ class Loss(keras.losses.Loss):
             )
         if loss not in _LOSSES.values():
             raise TypeError(
-                f"loss must be one of jaxloss's losses, since a saved model holds only its name, "
-                f"but is {loss!r}. Pass options to Loss itself: "
+                f"loss must be one of jaxloss's losses of predictions and labels, since a saved "
+                f"model holds only its name, but is {loss!r}. Pass options to Loss itself: "
                 "Loss(jaxloss.sigmoid_focal_loss, gamma=1.0)."
             )
         super().__init__(name=name or loss.__name__)

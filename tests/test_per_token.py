@@ -110,7 +110,7 @@ def test_a_repeated_eager_call_compiles_nothing(caplog):
     jaxloss.token_loss(objective, np.zeros((2, 4)), [0, 1], [1, 2])
     with jax.log_compiles():
         loss, _ = jaxloss.token_loss(objective, np.ones((2, 4)), [0, 1], [2, 0])
-    assert not caplog.records
+    assert "Compiling" not in caplog.text
     assert_close(loss, [-2 * np.log(4), 0])
 
 

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core.job import Job, Operands, Wanted
+from jaxloss._core.job import Job
+from jaxloss._core.operands import Operands, Wanted
 
 
 @dataclasses.dataclass(frozen=True)

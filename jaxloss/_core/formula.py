@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxloss._core.domains import Domain
 from jaxloss._core.numerics import lowest
+from jaxloss._core.operands import Key
 from jaxloss._core.softmax import Objective
 
 
@@ -157,7 +158,7 @@ class Row(Protocol):
 
 def unmasked(tile: Tile, value: Array, otherwise: float = 0) -> Array:
     """`value`, with `otherwise` in the classes that do not count."""
-    return jnp.where(tile["class_mask"], value, otherwise) if "class_mask" in tile else value
+    return jnp.where(tile[Key.CLASS_MASK], value, otherwise) if Key.CLASS_MASK in tile else value
 
 
 def logits_of(tile: Tile, name: str = "logits") -> Array:

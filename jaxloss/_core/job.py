@@ -1,20 +1,7 @@
-"""One loss to compute, as a backend gets it.
-
-Its arrays travel beside it in a dict. All have the rank of the predictions, with size 1
-where they broadcast. Besides the formula's own operands, the dict may hold:
-
-- `"weights"`, `"where"` and `"valid"`, which weigh a term, mask it, or make it NaN;
-- `"class_mask"`, which masks classes within an example;
-- `"cotangent"`, which broadcasts to the loss, and those in `COTANGENT_OF`, which belong to
-  statistics. The gradients are the pullback of them all;
-- `KEPT`, which the forward pass of the same job gave as a result.
-
-Sparse labels and `LinearLogits` come in parts, such as `"labels.indices"` and `"logits.bias"`.
-The last axis of sparse labels and of features is their own, and a kernel is `[..., D, C]`.
-"""
+"""One loss to compute, as a backend gets it. Its arrays travel beside it: see `operands.py`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -28,22 +15,10 @@ from jaxloss._core.domains import POSITIVE, Domain
 from jaxloss._core.formula import Formula, Role, Row, Term, Tile, unmasked
 from jaxloss._core.mesh import Shards
 from jaxloss._core.numerics import poison, times
+from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Part, Shape, Wanted, part_of
 from jaxloss._core.sparse_labels import dense
 
-type Shape = tuple[int, ...]
-type Operands = dict[str, Array]
-# The dtype of each result that is asked for: LOSS, a statistic, or an operand's gradient.
-type Wanted = dict[str, np.dtype]
-
-LOSS = "loss"
-INDICES, VALUES = "labels.indices", "labels.values"
-KEPT = "kept"
-COTANGENT_OF = {
-    f"{name} cotangent": name for name in ("log_prob", "log_probs", "logsumexp", "entropy")
-}
-# These have a last axis of their own.
-_OWN_AXIS = ("labels.", "indices", "log_probs", "constant")
-_NOT_NUMBERS = ("where", "valid", "class_mask", INDICES)
+_NOT_NUMBERS = (Key.WHERE, Key.VALID, Key.CLASS_MASK, Key.INDICES)
 _PER_CLASS = (Role.LOGITS, Role.ELEMENT, Role.CLASS)
 
 
@@ -83,7 +58,7 @@ class Job:
     @property
     def values(self) -> Wanted:
         """The loss and the statistics."""
-        names = (LOSS, *self.statistics)
+        names = (Key.LOSS, *self.statistics)
         return {name: np.dtype(np.int32) if name == "prediction" else self.dtype for name in names}
 
     def for_rows(self) -> "Job":
@@ -93,24 +68,25 @@ class Job:
     def lead(self, names: Iterable[str]) -> str:
         """The operand that has every example: the predictions, or else their features."""
         name = self.formula.predictions
-        return name if name in names else f"{name}.features"
+        return name if name in names else Part.FEATURES.of(name)
 
     def shape(self, operands: Operands) -> Shape:
         """Of the predictions, whether or not they exist as an array."""
         lead = operands[self.lead(operands)]
-        last = operands.get(f"{self.formula.predictions}.kernel", lead)
+        last = operands.get(Part.KERNEL.of(self.formula.predictions), lead)
         return lead.shape[:-1] + last.shape[-1:]
 
     def result_type(self, name: str, dtype: np.dtype, operands: Operands) -> ShapedArray:
         """Of the loss, a statistic, or a gradient. The operands may be types themselves."""
         if name in operands:
             return _type_of(operands[name]).update(dtype=dtype, weak_type=False)
-        shape, summed = self.shape(operands), self.sum_axes if name == LOSS else [self.class_axis]
+        shape = self.shape(operands)
+        summed = self.sum_axes if name == Key.LOSS else [self.class_axis]
         kept = tuple(1 if axis in summed else shape[axis] for axis in range(-len(shape), 0))
         kept = (*kept[:-1], operands["indices"].shape[-1]) if name == "log_probs" else kept
-        devices = _type_of(operands["cotangent"]).manual_axis_type
+        devices = _type_of(operands[Key.COTANGENT]).manual_axis_type
         lead = _type_of(operands[self.lead(operands)])
-        if name == KEPT and self.kept:
+        if name == Key.KEPT and self.kept:
             return self._reshaped(lead, (self.kept.nbytes // dtype.itemsize,)).update(dtype=dtype)
         return lead.update(shape=kept, dtype=dtype, weak_type=False, manual_axis_type=devices)
 
@@ -126,17 +102,24 @@ class Job:
         whole = type_.sharding.update(spec=jax.P(*[None] * len(shape)))
         return type_.update(shape=shape, sharding=whole, weak_type=False)
 
+    def require_known(self, names: Iterable[str]) -> None:
+        """A backend would go on without an operand whose name it does not know."""
+        known = {*self.formula.operands, *self.values, *Key, *COTANGENT_OF}
+        sides = (name for name in self.formula.operands if self.role(name) is Role.LOGITS)
+        if unknown := set(names) - known - {part.of(side) for side in sides for part in Part}:
+            raise TypeError(f"{self.formula} has no operand {', '.join(sorted(unknown))}.")
+
     def role(self, name: str) -> Role | None:
         return self.formula.operands[name].role if name in self.formula.operands else None
 
     def domain(self, name: str) -> Domain | None:
-        if name.endswith(".softcap"):
+        if part_of(name) is Part.SOFTCAP:
             return POSITIVE
         return self.formula.operands[name].domain if name in self.formula.operands else None
 
     def in_tile(self, name: str) -> bool:
         """Whether a `Row` holds this operand."""
-        return name == "class_mask" or self.role(name) in _PER_CLASS
+        return name == Key.CLASS_MASK or self.role(name) in _PER_CLASS
 
     def decoded(self, name: str, value: Array) -> Array:
         """An operand, or a tile of one, as the formula gets it."""
@@ -175,9 +158,9 @@ class Job:
         return self.formula.forward(row, **self._arguments(per_example))
 
     def row_results(self, terms: Array, saved: Any, per_example: Operands) -> Operands:
-        found = {LOSS: weighed(terms, per_example)}
+        found: Operands = {Key.LOSS: weighed(terms, per_example)}
         for name in self.statistics:  # A class index has no NaN to show that it is invalid.
-            kept = ("where", "valid") if name != "prediction" else ("where",)
+            kept = (Key.WHERE, Key.VALID) if name != "prediction" else (Key.WHERE,)
             found[name] = weighed(
                 saved.statistic(name), {k: per_example[k] for k in kept if k in per_example}
             )
@@ -188,14 +171,14 @@ class Job:
         if self.role("labels") is not Role.EXAMPLE:
             return operands
         valid = (operands["labels"] >= 0) & (operands["labels"] < classes)
-        return operands | {"valid": valid & operands.get("valid", True)}
+        return operands | {Key.VALID: valid & operands.get(Key.VALID, True)}
 
     def with_dense_labels(self, operands: Operands) -> Operands:
-        if INDICES not in operands:
+        if Key.INDICES not in operands:
             return operands
         operands, classes = dict(operands), self.shape(operands)[-1]
-        values = operands.pop(VALUES).astype(self.dtype) if VALUES in operands else None
-        operands["labels"] = dense(operands.pop(INDICES), values, classes)
+        values = operands.pop(Key.VALUES).astype(self.dtype) if Key.VALUES in operands else None
+        operands["labels"] = dense(operands.pop(Key.INDICES), values, classes)
         return operands
 
     def _arguments(self, operands: Operands) -> dict[str, Any]:
@@ -207,43 +190,25 @@ def _type_of(value: Any) -> Any:
     return value if isinstance(value, ShapedArray) else jax.typeof(value)
 
 
-def linear_sides(names: Iterable[str]) -> list[str]:
-    """The operands that came as `LinearLogits`."""
-    return sorted(name.removesuffix(".kernel") for name in names if name.endswith(".kernel"))
-
-
-def layer_parts(named: Mapping[str, Any], side: str = "logits") -> dict[str, Any]:
-    """The entries that belong to one `LinearLogits`, by the names of its fields."""
-    return {k.removeprefix(f"{side}."): v for k, v in named.items() if k.startswith(f"{side}.")}
-
-
-def axes_of(name: str, value: Array | ShapedArray) -> list[int | None]:
-    """For each axis of an operand, the axis of the predictions that it runs along, if any."""
-    axes: list[int | None] = list(range(-value.ndim, 0))
-    if name.endswith(".kernel"):
-        axes = [*range(1 - value.ndim, -1), None, -1]
-    elif name.startswith(_OWN_AXIS) or name.endswith(".features"):
-        axes[-1] = None
-    return [None if size == 1 else axis for axis, size in zip(axes, value.shape, strict=True)]
-
-
 def masked(array: Array, operands: Operands, otherwise: float = 0) -> Array:
     """Applies whichever masks are among `operands`."""
     array = unmasked(operands, array, otherwise)
-    return jnp.where(operands["where"], array, otherwise) if "where" in operands else array
+    return jnp.where(operands[Key.WHERE], array, otherwise) if Key.WHERE in operands else array
 
 
 def weighed(terms: Array, operands: Operands) -> Array:
     """Applies whichever weights and masks are among `operands`."""
-    if "weights" in operands:
-        terms = times(operands["weights"], terms)
-    if "valid" in operands:
-        terms = terms * poison(operands["valid"], terms)
+    if Key.WEIGHTS in operands:
+        terms = times(operands[Key.WEIGHTS], terms)
+    if Key.VALID in operands:
+        terms = terms * poison(operands[Key.VALID], terms)
     return masked(terms, operands)
 
 
 def term_cotangent(operands: Operands) -> Array:
-    cotangent = operands["cotangent"]
-    if "weights" in operands:
-        cotangent = cotangent * operands["weights"]
-    return cotangent * poison(operands["valid"], cotangent) if "valid" in operands else cotangent
+    cotangent = operands[Key.COTANGENT]
+    if Key.WEIGHTS in operands:
+        cotangent = cotangent * operands[Key.WEIGHTS]
+    if Key.VALID in operands:
+        cotangent = cotangent * poison(operands[Key.VALID], cotangent)
+    return cotangent

@@ -114,7 +114,7 @@ def softmax_kl_divergence(
         >>> print(f"{jaxloss.softmax_kl_divergence([0.0, 0.0], [0.0, -120.0]):.4f}")
         0.6931
     """
-    return compute(_SOFTMAX_KL, **locals())
+    return compute(SOFTMAX_KL, **locals())
 
 
 class _Pair(NamedTuple):
@@ -233,7 +233,7 @@ _KL_OF_GROUPS = Formula(
     Term.ROW,
     _STUDENT_AND_TEACHER | {"within": Operand(Role.ELEMENT)},
 )
-_SOFTMAX_KL = Formula(
+SOFTMAX_KL = Formula(
     _softmax_kl_forward, _softmax_kl_rule, Term.ROW, _STUDENT_AND_TEACHER, of_groups=_KL_OF_GROUPS
 )
 

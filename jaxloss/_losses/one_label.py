@@ -82,7 +82,7 @@ def softmax_cross_entropy_with_integer_labels(
         >>> print(f"{loss:.4f}")
         1.3863
     """
-    return compute(_INTEGER, **locals())
+    return compute(INTEGER, **locals())
 
 
 class _Saved(NamedTuple):
@@ -168,7 +168,7 @@ def one_label_formula(objective: Objective, options: dict[str, Operand], **trait
     )
 
 
-_INTEGER = one_label_formula(
+INTEGER = one_label_formula(
     cross_entropy, WEIGHTS_AND_SMOOTHING | {"z_loss": Operand(Role.SCALAR, NOT_NEGATIVE, neutral=0)}
 )
 

@@ -207,7 +207,7 @@ class _Listed(NamedTuple):
         return jnp.where(self.indices >= 0, self.listed - log1p(self.excess), 0.0)
 
 
-def _log_probs_forward(row: Row, indices: Array, **_: Any) -> tuple[Array, _Listed]:
+def _log_probs_forward(row: Row, indices: Array, statistics: Any) -> tuple[Array, _Listed]:
     _, (logits,) = row.centred("logits")
     excess, tile = excess_of(row.sum(lambda tile: apart_from_peak(logits(tile)))), row.at(indices)
     return jnp.zeros_like(excess), _Listed(

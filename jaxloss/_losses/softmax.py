@@ -24,6 +24,7 @@ from jaxloss._core.formula import (
 )
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import at_least, log1p, poison, times
+from jaxloss._core.operands import Key
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._core.softmax import Slopes, Softmax, required
 from jaxloss._core.sparse_labels import SparseLabels
@@ -176,7 +177,7 @@ def poison_of_labels(row: Row, mass: Array) -> Array:
 
 def share_of_each_class(row: Row, smoothing: Array) -> Array:
     """Smoothing spreads over the unmasked classes, as if the others were sliced away."""
-    if "class_mask" not in row.names:
+    if Key.CLASS_MASK not in row.names:
         return smoothing * (1 / max(row.size, 1))
-    kept = row.sum(lambda tile: {"kept": tile["class_mask"].astype(smoothing.dtype)})["kept"]
+    kept = row.sum(lambda tile: {"kept": tile[Key.CLASS_MASK].astype(smoothing.dtype)})["kept"]
     return smoothing / at_least(kept, 1.0)

@@ -15,6 +15,7 @@ from jaxloss._core.formula import Formula, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.options import MEMORY_LIMIT, Reduction
 from jaxloss._core.sparse_labels import Positives, SparseLabels
+from jaxloss._pipeline.internals import is_fusable
 
 _INT32 = np.iinfo(np.int32)
 
@@ -64,7 +65,7 @@ def sort(
                 name, value, bool(operand and operand.role in (Role.EXAMPLE, Role.LISTED))
             )
     request = Request(
-        formula, tuple(settings), **static, is_fusable=_is_fusable(arrays[formula.predictions])
+        formula, tuple(settings), **static, is_fusable=is_fusable(arrays[formula.predictions])
     )
     require_choice("reduction", request.reduction, get_args(Reduction.__value__))
     statistic_names(dict(settings).get("statistics", ()), formula.statistics)
@@ -78,24 +79,6 @@ def sort(
             f"{request.memory_limit}."
         )
     return request, arrays
-
-
-def _is_fusable(predictions: Any) -> bool:
-    """Whether a cast, a slice or some scaling has just made `predictions`.
-
-    XLA fuses that into its own loss, where a kernel would force it through memory: twice the
-    time for `logits.astype(float32)`. This reads attributes that JAX does not promise. If they
-    go, the answer is False, and only that speed is lost.
-    """
-    if not isinstance(predictions, jax.core.Tracer):
-        return False
-    if not hasattr(predictions, "parent"):  # The tracers of `grad` and of `vmap` wrap another.
-        return _is_fusable(getattr(predictions, "primal", getattr(predictions, "val", None)))
-    source = predictions.parent
-    name = getattr(getattr(source, "primitive", None), "name", None)
-    if name in ("reshape", "squeeze"):
-        return any(map(_is_fusable, getattr(source, "in_tracers", ())))
-    return name in ("convert_element_type", "slice", "dynamic_slice", "mul", "div", "tanh")
 
 
 def statistic_names(statistics: Any, choices: tuple[str, ...]) -> tuple[str, ...]:

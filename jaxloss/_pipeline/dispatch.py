@@ -7,7 +7,6 @@ what a backend does: derivatives of the primitive come from the rule and from pl
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -19,9 +18,11 @@ from jax.interpreters import ad, mlir, partial_eval
 
 from jaxloss._backends import BACKENDS
 from jaxloss._core.backend import Backend, Target
-from jaxloss._core.job import COTANGENT_OF, KEPT, Job, Operands, Wanted
+from jaxloss._core.job import Job
+from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Wanted
 from jaxloss._pipeline.arguments import require_choice
 from jaxloss._pipeline.forward_mode import tangents_of
+from jaxloss._pipeline.internals import target_of
 from jaxloss._pipeline.primitives import (
     arithmetic_of,
     define,
@@ -37,6 +38,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted) -> Operands:
     """What is wanted: the sum of the weighed terms, statistics, or gradients."""
     choices = dict.fromkeys([None, *(backend.IMPLEMENTATION for backend in reversed(BACKENDS))])
     require_choice("implementation", job.implementation, tuple(choices))
+    job.require_known([*operands, *wanted])
     if not wanted:
         return {}
     parameters = {"job": job, "names": tuple(operands), "wanted": tuple(wanted.items())}
@@ -51,8 +53,8 @@ def _run(target: Target, *arrays: Array, job: Job, names: tuple, wanted: tuple) 
         missing = {name: dtype for name, dtype in wanted if name not in found}
         if missing and _takes(backend, forced, job, operands, missing, target):
             found |= backend.evaluate(job, operands, missing, target)
-            if KEPT in missing and KEPT not in found:  # Its backward pass then reads none.
-                found |= job.zeros(operands, {KEPT: missing[KEPT]})
+            if Key.KEPT in missing and Key.KEPT not in found:  # Its backward pass then reads none.
+                found |= job.zeros(operands, {Key.KEPT: missing[Key.KEPT]})
     return [found[name].astype(dtype) for name, dtype in wanted]
 
 
@@ -78,19 +80,6 @@ def _takes(
     return backend.preferred(job, operands, wanted, target)
 
 
-def target_of(platform: str, context: Any) -> Target:
-    """Reads JAX's lowering context."""
-    module = context.module_context
-    axes = module.axis_context
-    if hasattr(axes, "manual_axes"):  # Inside `shard_map`.
-        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
-        devices = math.prod(sizes)
-    else:
-        devices = axes.num_devices
-    is_portable = module.lowering_parameters.for_export or module.backend is None
-    return Target(platform, devices, () if is_portable else tuple(module.backend.devices()))
-
-
 def _lower(platform: str, context: Any, *values: Any, job: Job, **parameters: Any) -> Any:
     run = partial(_run, target_of(platform, context), job=job, **parameters)
     if any(any(type_.sharding.spec.partitions) for type_ in context.avals_in):
@@ -114,14 +103,16 @@ def _batch(
 
     It keeps no block: the other pass may be mapped differently, and would misread it.
     """
-    mapped = [given for given in zip(names, arrays, axes, strict=True) if given[0] != KEPT]
+    mapped = [given for given in zip(names, arrays, axes, strict=True) if given[0] != Key.KEPT]
     names, arrays, axes = zip(*mapped, strict=True)
-    asked = {name: dtype for name, dtype in wanted if name != KEPT}
+    asked = {name: dtype for name, dtype in wanted if name != Key.KEPT}
     # An operand that the batch shares needs a copy for each gradient that is wanted of it.
     operands = with_leading_axis(names, arrays, axes, whole={job.lead(names), *asked})
     found = evaluate(dataclasses.replace(job, kept=None), operands, asked)
-    found |= job.zeros(operands, {name: dtype for name, dtype in wanted if name == KEPT})
-    return [found[name] for name, _ in wanted], [None if name == KEPT else 0 for name, _ in wanted]
+    found |= job.zeros(operands, {name: dtype for name, dtype in wanted if name == Key.KEPT})
+    return [found[name] for name, _ in wanted], [
+        None if name == Key.KEPT else 0 for name, _ in wanted
+    ]
 
 
 def _jvp(
@@ -131,16 +122,14 @@ def _jvp(
     operands = dict(zip(names, arrays, strict=True))
     found, plain_job = evaluate(job, operands, dict(wanted)), dataclasses.replace(job, kept=None)
     moves = {k: move for k, move in zip(names, tangents, strict=True) if is_moving(move)}
-    moves = {k: move for k, move in moves.items() if k != "cotangent" and k not in COTANGENT_OF}
-    dtypes, of_statistic = (
-        {k: v.dtype for k, v in moves.items()},
-        {v: k for k, v in COTANGENT_OF.items()},
-    )
+    moves = {k: move for k, move in moves.items() if k != Key.COTANGENT and k not in COTANGENT_OF}
+    dtypes = {name: move.dtype for name, move in moves.items()}
+    of_statistic = {statistic: name for name, statistic in COTANGENT_OF.items()}
 
     def pull(arrays: Sequence[Array], cotangents: Operands) -> list[Array]:
         saved = dict(zip(names, arrays, strict=True))
-        given = {of_statistic.get(name, "cotangent"): ct for name, ct in cotangents.items()}
-        given = {"cotangent": jnp.zeros_like(saved["cotangent"])} | given
+        given = {of_statistic.get(name, Key.COTANGENT): ct for name, ct in cotangents.items()}
+        given = {Key.COTANGENT: jnp.zeros_like(saved[Key.COTANGENT])} | given
         return list(evaluate(plain_job, saved | given, dtypes).values())
 
     values = {name: value for name, value in found.items() if name not in names}

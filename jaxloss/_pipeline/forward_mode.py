@@ -13,7 +13,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, mlir
 
-from jaxloss._core.job import Operands
+from jaxloss._core.operands import Operands
 from jaxloss._pipeline.primitives import define, jvp_of_moving
 
 # Given the residuals, and the cotangents of those outputs that have any, that of each input.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax.interpreters import ad
 
 from jaxloss._backends import head
 from jaxloss._core.formula import Formula
-from jaxloss._core.job import COTANGENT_OF, KEPT, LOSS, Job, Operands, Wanted, linear_sides
+from jaxloss._core.job import Job
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import times
+from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Wanted, linear_sides
 from jaxloss._pipeline import arguments, reduction, shapes, sharding, validity
 from jaxloss._pipeline.arguments import Request
 from jaxloss._pipeline.forward_mode import with_forward_mode
@@ -46,11 +47,11 @@ def _jaxloss(request: Request, arrays: dict[str, Any]) -> tuple[Any, validity.Fi
         normalizer = operands.pop("normalizer", None)
         operands, findings = validity.screen(job, operands, layout, request.ignore_index)
         factor = reduction.factor(request.reduction, normalizer, batch, job, operands, layout)
-        operands = sharding.localise(job, operands | {"cotangent": factor}, layout)
+        operands = sharding.localise(job, operands | {Key.COTANGENT: factor}, layout)
         loss = partial(with_forward_mode, partial(_with_rule, job, layout))
         is_layer = linear_sides(operands) and not layout.ring  # `vmap` may name a ring's axis.
         values = vmap_first(loss, job, operands) if is_layer else loss(operands)
-        return values[LOSS], {name: values[name] for name in job.statistics}, findings
+        return values[Key.LOSS], {name: values[name] for name in job.statistics}, findings
 
     loss, statistics, findings = sharding.on_each_shard(on_one_device, request, job, operands)
     result: Any = loss.squeeze(job.sum_axes)
@@ -63,47 +64,54 @@ def _jaxloss(request: Request, arrays: dict[str, Any]) -> tuple[Any, validity.Fi
     return result, findings, validity.any_invalid(findings)
 
 
+class _Residuals(NamedTuple):
+    operands: Operands
+    # The gradients if they were written early, or else any kept block.
+    found: Operands
+    # The sum of the terms, if the reduction's factor has a gradient.
+    total: Array | None
+
+
 def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> Operands:
     """The reduced loss and its statistics, as one `custom_vjp` in the operands that are `varied`.
 
-    The reduction's factor travels as "cotangent": it is what a cotangent of 1 becomes.
+    The reduction's factor travels as the cotangent: it is what a cotangent of 1 becomes.
     """
-    gradients = {name: array.dtype for name, array in varied.items() if name != "cotangent"}
+    gradients = {name: array.dtype for name, array in varied.items() if name != Key.COTANGENT}
     is_scalar = _is_scalar(job, layout, fixed | varied)
-    early, varies_factor = is_scalar and _can_write_early(job, gradients), "cotangent" in varied
+    early = is_scalar and _can_write_early(job, gradients)
     job = job if is_scalar else head.keeping(job, fixed | varied, gradients)
-    evaluate = partial(sharding.evaluate, job, layout)
+    kept: Wanted = {Key.KEPT: np.dtype(np.uint16)} if job.kept else {}
+    evaluate, varies_factor = partial(sharding.evaluate, job, layout), Key.COTANGENT in varied
 
-    def values(operands: Operands, more: Wanted) -> tuple[Operands, Array, Operands]:
-        found = evaluate(operands, job.values | more)
+    def values(operands: Operands, more: Wanted) -> tuple[Operands, _Residuals]:
+        found, factor = evaluate(operands, job.values | more), operands[Key.COTANGENT]
         results = {name: found.pop(name) for name in job.values}
-        return results | {LOSS: times(operands["cotangent"], results[LOSS])}, results[LOSS], found
-
-    @arithmetic_of(job)
-    def forward(*arguments: Any) -> tuple[Operands, tuple]:
-        varied, fixed = custom_vjp_primal_tree_values(arguments)
-        operands, more = fixed | varied, {KEPT: np.dtype(np.uint16)} if job.kept else {}
-        results, total, found = values(operands, gradients if early else more)
+        total, results[Key.LOSS] = results[Key.LOSS], times(factor, results[Key.LOSS])
         # Only a statistic's cotangent can ask more of the backward pass than to scale.
-        saved = {"cotangent": operands["cotangent"]} if early and not job.statistics else operands
-        return results, (saved, found, total if varies_factor else None)
+        operands = {Key.COTANGENT: factor} if early and not job.statistics else operands
+        return results, _Residuals(operands, found, total if varies_factor else None)
 
     @arithmetic_of(job)
-    def backward(residuals: tuple, cotangents: dict[str, Any]) -> tuple[Operands, None]:
-        (operands, found, total), of_loss = residuals, cotangents[LOSS]
-        given = {k: cotangents[v] for k, v in COTANGENT_OF.items() if v in cotangents}
-        given = {k: v for k, v in given.items() if not isinstance(v, SymbolicZero)}
-        factor = operands["cotangent"]
+    def forward(*arguments: Any) -> tuple[Operands, _Residuals]:
+        varied, fixed = custom_vjp_primal_tree_values(arguments)
+        return values(fixed | varied, gradients if early else kept)
+
+    @arithmetic_of(job)
+    def backward(saved: _Residuals, cotangents: dict[str, Any]) -> tuple[Operands, None]:
+        factor, of_loss = saved.operands[Key.COTANGENT], cotangents[Key.LOSS]
         if isinstance(of_loss, SymbolicZero):
             of_loss = ad.zeros_like_aval(of_loss.aval)
+        given = {k: cotangents[v] for k, v in COTANGENT_OF.items() if v in cotangents}
+        given = {k: v for k, v in given.items() if not isinstance(v, SymbolicZero)}
         if early and not given:
-            found = {name: _scaled(gradient, of_loss) for name, gradient in found.items()}
+            found = {name: _scaled(gradient, of_loss) for name, gradient in saved.found.items()}
         else:
-            given |= {"cotangent": factor * of_loss} | ({} if early else found)
-            found = evaluate(operands | given, gradients)
-        return found | (
-            {"cotangent": sum_to(of_loss * total, factor)} if varies_factor else {}
-        ), None
+            given |= {Key.COTANGENT: factor * of_loss} | ({} if early else saved.found)
+            found = evaluate(saved.operands | given, gradients)
+        if saved.total is not None:
+            found[Key.COTANGENT] = sum_to(of_loss * saved.total, factor)
+        return found, None
 
     loss = jax.custom_vjp(arithmetic_of(job)(lambda varied, fixed: values(fixed | varied, {})[0]))
     loss.defvjp(forward, backward, symbolic_zeros=True)
@@ -113,7 +121,7 @@ def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> O
 def _is_scalar(job: Job, layout: Layout, operands: Operands) -> bool:
     """A ring adds up the gradients of all its devices, so they must share their cotangent."""
     is_shared = not set(layout.ring) & set(layout.kept(job))
-    return is_shared and job.result_type(LOSS, job.dtype, operands).size == 1
+    return is_shared and job.result_type(Key.LOSS, job.dtype, operands).size == 1
 
 
 def _can_write_early(job: Job, gradients: Wanted) -> bool:

@@ -10,14 +10,12 @@ from jax import Array
 from jax.interpreters import ad, batching
 
 from jaxloss._core.job import Job
-
-# This is `jax.extend.core.Primitive`. Importing it from there would load parts of Pallas.
-_Primitive: Any = type(jax.lax.add_p)
+from jaxloss._pipeline.internals import Primitive
 
 
 def define(name: str, result_types: Callable[..., list], batch: Callable[..., tuple]) -> Any:
     """A primitive with several results, which even an eager call compiles."""
-    primitive = _Primitive(name)
+    primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(result_types)
 

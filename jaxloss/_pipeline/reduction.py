@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from jaxloss._core import mesh
 from jaxloss._core.formula import Role, Term, unmasked
-from jaxloss._core.job import INDICES, VALUES, Job, Operands, Shape, masked
+from jaxloss._core.job import Job, masked
 from jaxloss._core.numerics import at_least, times
+from jaxloss._core.operands import Key, Operands, Shape
 from jaxloss._pipeline.sharding import Layout
 
 
@@ -39,7 +40,7 @@ def factor(
 
     if layout.ring:  # This device's examples meet the classes of the whole ring.
         gather = partial(lax.all_gather, axis_name=layout.ring, axis=len(shape) - 1, tiled=True)
-        masks = sorted(layout.per_class & {"weights", "where"})
+        masks = sorted(layout.per_class & {Key.WEIGHTS, Key.WHERE})
         operands = operands | {name: gather(operands[name]) for name in masks}
         shape = (*shape[:-1], mesh.whole_size(shape[-1], layout.ring))
         classes = tuple(name for name in layout.axes[-1] if name not in layout.ring)
@@ -47,8 +48,8 @@ def factor(
     is_elementwise = job.formula.term is Term.ELEMENT
     axes = [axis for axis in job.sum_axes if is_elementwise or axis != job.class_axis]
     weights = one if reduction == "mean" else _term_weights(one, job, operands)
-    if "where" in operands:
-        weights = jnp.where(operands["where"], weights, 0.0)
+    if Key.WHERE in operands:
+        weights = jnp.where(operands[Key.WHERE], weights, 0.0)
     total = _sum_of_broadcast(weights, shape, axes, job, layout)
     if reduction == "weighted_mean":
         return jnp.where(total == 0, 0.0, 1 / _one_for_zero(total))
@@ -58,22 +59,22 @@ def factor(
 
 def _term_weights(one: Array, job: Job, operands: Operands) -> Array:
     """`weights`, times the class weight of each example's label."""
-    weights = operands.get("weights", one).astype(job.dtype)
+    weights = operands.get(Key.WEIGHTS, one).astype(job.dtype)
     if "class_weights" not in operands:
         return weights
     class_weights = unmasked(operands, operands["class_weights"].astype(job.dtype))
     if job.role("labels") is Role.EXAMPLE:
         of_label = mesh.pick(class_weights, operands["labels"], job.class_axis, job.class_shards)
-    elif VALUES in operands:
-        each = mesh.pick_each(class_weights, operands[INDICES], job.class_shards)
-        used = (operands[INDICES] >= 0) & (each != 0) & operands.get("where", True)
-        of_label = times(jnp.where(used, operands[VALUES], 0.0), each).sum(-1, keepdims=True)
+    elif Key.VALUES in operands:
+        each = mesh.pick_each(class_weights, operands[Key.INDICES], job.class_shards)
+        used = (operands[Key.INDICES] >= 0) & (each != 0) & operands.get(Key.WHERE, True)
+        of_label = times(jnp.where(used, operands[Key.VALUES], 0.0), each).sum(-1, keepdims=True)
     else:
         labels = at_least(masked(operands["labels"].astype(job.dtype), operands), 0.0)
         of_label = times(labels, class_weights).sum(job.class_axis, keepdims=True)
         of_label = lax.psum(of_label, job.class_shards)
     # Both factors are masked, so that NaN in one cannot reach the other's gradient.
-    keep = operands.get("where", True)
+    keep = operands.get(Key.WHERE, True)
     return jnp.where(keep, weights, 0.0) * jnp.where(keep, of_label, 0.0)
 
 

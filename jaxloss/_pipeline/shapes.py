@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core.formula import Operand, Role, Term
-from jaxloss._core.job import INDICES, VALUES, Job, Operands, Shape
+from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.mesh import as_shards, whole_size
+from jaxloss._core.operands import Key, Operands, Part, Shape, part_of, side_of
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._pipeline.arguments import Request, arithmetic_dtype, floats, real, scalar
 
@@ -32,7 +33,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         operand = formula.operands.get(name)
         if name == "normalizer" or (operand and operand.role is Role.SCALAR):
             operands[name] = view.with_rank(scalar(name, value))
-        elif name == "where":
+        elif name == Key.WHERE:
             operands |= view.mask(real(name, value))
         elif operand is None or operand.role is Role.TERM:
             operands[name] = view.per_term(name, real(name, value))
@@ -64,16 +65,16 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         )
 
     # Masks and indices that came as floats have no say in the precision.
-    exact = {"where", "class_mask", INDICES}
+    exact: set[str] = {Key.WHERE, Key.CLASS_MASK, Key.INDICES}
     exact |= {k for k, v in formula.operands.items() if v.role in (Role.EXAMPLE, Role.LISTED)}
     dtype = arithmetic_dtype(v for k, v in operands.items() if k not in exact | {"normalizer"})
     for name, value in operands.items():
         # With x64 enabled, Python scalars and lists of ints arrive in 64 bits.
         if name not in exact and value.itemsize > dtype.itemsize:
             operands[name] = value.astype(dtype)
-        if name.endswith(".softcap"):
+        if part_of(name) is Part.SOFTCAP:
             operands[name] = jnp.minimum(value.astype(dtype), _HIGHEST_CAP)
-        if name.endswith(".bias") and name.replace(".bias", ".softcap") in operands:
+        if part_of(name) is Part.BIAS and Part.SOFTCAP.of(side_of(name)) in operands:
             # The cap saturates all the same, and its slope then meets no inf * 0.
             operands[name] = jnp.clip(value.astype(dtype), -_HIGHEST_BIAS, _HIGHEST_BIAS)
     # Read now: a backend is traced later, outside the user's `with` block.
@@ -145,15 +146,15 @@ class _View:
         self._require_shape(name, _shape(name, layer), hint)
         kernel = floats("kernel", layer.kernel)
         parts = {
-            "features": floats("features", layer.features),
-            "kernel": kernel.reshape((1,) * (self.rank - 1) + kernel.shape),
+            Part.FEATURES: floats("features", layer.features),
+            Part.KERNEL: kernel.reshape((1,) * (self.rank - 1) + kernel.shape),
         }
-        for part in ("scale", "softcap"):
+        for part in (Part.SCALE, Part.SOFTCAP):
             if (value := getattr(layer, part)) is not None:
                 parts[part] = self.with_rank(scalar(part, value))
         if layer.bias is not None:
-            parts["bias"] = self._scalar_or_last_axis("bias", real("bias", layer.bias))
-        return {f"{name}.{part}": array for part, array in parts.items()}
+            parts[Part.BIAS] = self._scalar_or_last_axis("bias", real("bias", layer.bias))
+        return {part.of(name): array for part, array in parts.items()}
 
     def per_term(self, name: str, array: Array) -> Array:
         """A scalar, or an array of the terms' rank whose size-1 axes broadcast."""
@@ -169,11 +170,11 @@ class _View:
             where = self.per_term("where", array)
             if self._request.formula.optax_masks_classes and not has_class_axes:
                 self._require_one_reading(array.shape)
-            return {"where": where}
+            return {Key.WHERE: where}
         shape = list(_broadcastable("where", array, self.shape).shape)
         for axis in self.class_axes:
             shape[axis] = self.shape[axis]
-        return {"class_mask": self._with_one_class_axis(jnp.broadcast_to(array, shape))}
+        return {Key.CLASS_MASK: self._with_one_class_axis(jnp.broadcast_to(array, shape))}
 
     def per_class(self, name: str, array: Array) -> Array:
         if self._is_elementwise and array.ndim == self.rank > 1:
@@ -218,13 +219,13 @@ class _View:
         if not self.shape or self.class_axes not in ((), (-1,)):
             raise ValueError(f"{kind} need logits with a class axis, and it must be the last.")
         indices = self.listed(f"{kind}.indices", labels.indices, "Pass dense labels as they are.")
-        parts = {INDICES: indices}
+        parts = {Key.INDICES: indices}
         if isinstance(labels, SparseLabels):
-            parts[VALUES] = real("SparseLabels.values", labels.values)
-            if parts[VALUES].shape != indices.shape:
+            parts[Key.VALUES] = real("SparseLabels.values", labels.values)
+            if parts[Key.VALUES].shape != indices.shape:
                 raise ValueError(
                     f"SparseLabels.values must have the indices' shape {indices.shape}, but has "
-                    f"shape {parts[VALUES].shape}."
+                    f"shape {parts[Key.VALUES].shape}."
                 )
         padding = [(0, 0)] * (indices.ndim - 1) + [(0, 1)]  # Backends expect a slot or more.
         return {

@@ -13,7 +13,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxloss._core import mesh
 from jaxloss._core.formula import Role
-from jaxloss._core.job import INDICES, Job, Operands, Wanted, axes_of, linear_sides
+from jaxloss._core.job import Job
+from jaxloss._core.operands import Key, Operands, Part, Wanted, axes_of, linear_sides, part_of
 from jaxloss._pipeline import dispatch
 from jaxloss._pipeline.arguments import Request
 
@@ -100,11 +101,11 @@ def _given_layout(request: Request, job: Job, operands: Operands) -> Layout:
     """What the user says of a `shard_map` that is around the call."""
     axes: list[mesh.Shards] = [()] * len(job.shape(operands))
     if request.ring_name is not None:
-        per_class = {k for k in operands if k.endswith(".kernel") or job.role(k) is Role.CLASS}
+        per_class = {k for k in operands if part_of(k) is Part.KERNEL or job.role(k) is Role.CLASS}
         return Layout((mesh.as_shards(request.ring_name),) * 2, frozenset(per_class))
     if classes := mesh.as_shards(request.axis_name):
         name = job.formula.predictions
-        predictions = operands[name if name in operands else f"{name}.kernel"]
+        predictions = operands[name if name in operands else Part.KERNEL.of(name)]
         if not axes or not set(classes) <= mesh.varying_axes(predictions):
             raise mesh.not_split_error(request.axis_name, "the predictions", "the class axis")
         axes[job.class_axis] = classes
@@ -152,9 +153,9 @@ def localise(job: Job, operands: Operands, layout: Layout) -> Operands:
 
     The gradient of an operand that devices share is then summed once, after the backend ran.
     """
-    if INDICES in operands:
+    if Key.INDICES in operands:
         first = mesh.first_index(job.shape(operands)[-1], layout.axes[-1])
-        operands = operands | {INDICES: operands[INDICES] - first}
+        operands = operands | {Key.INDICES: operands[Key.INDICES] - first}
     everywhere = mesh.varying_axes(*operands.values())
     # What a `Row` has summed over its class shards is the same on all of them.
     per_example = everywhere - set(job.class_shards)
@@ -187,8 +188,8 @@ def evaluate(job: Job, layout: Layout, operands: Operands, wanted: Wanted) -> Op
         block, sums = carried
         visiting = operands | block
         shift = visiting.pop("first") - home
-        if INDICES in visiting:
-            visiting[INDICES] -= shift
+        if Key.INDICES in visiting:
+            visiting[Key.INDICES] -= shift
         found = dispatch.evaluate(job, visiting, dict.fromkeys(wanted, job.dtype))
         return (pass_on(block), pass_on(jax.tree.map(jnp.add, sums, found))), None
 

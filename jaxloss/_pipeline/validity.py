@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxloss._core import mesh
 from jaxloss._core.domains import CLASS_MASS, Domain, is_mass
 from jaxloss._core.formula import Role
-from jaxloss._core.job import INDICES, VALUES, Job, Operands, linear_sides
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import at_least
+from jaxloss._core.operands import Key, Operands, linear_sides
 from jaxloss._pipeline.sharding import Layout
 
 # For each message: whether it applies, and an offending value to put into it.
@@ -42,48 +43,48 @@ def screen(
     def any_class(flags: Array) -> Array:
         return mesh.sum_over(flags.any(axis, keepdims=True).astype(jnp.int32), class_shards) > 0
 
-    for name in sorted({"where", "class_mask"} & operands.keys()):
+    for name in sorted(k for k in operands if k in (Key.WHERE, Key.CLASS_MASK)):
         if (mask := operands[name]).dtype != jnp.bool_:
             mask = lax.stop_gradient(mask).astype(jnp.float32)
             valid, operands[name] = _MASK.contains(mask), mask != 0
             findings[_MASK.message("where")] = _find(~valid, mask)
             # A layer's terms are summed over the classes, and must not get a flag each.
-            is_of_row = name == "class_mask" or (
+            is_of_row = name == Key.CLASS_MASK or (
                 linear_sides(operands) and name in layout.per_class
             )
-            narrow("valid", ~any_class(~valid) if is_of_row else valid)
-    if "class_mask" in operands:
-        narrow("where", any_class(operands["class_mask"]))
+            narrow(Key.VALID, ~any_class(~valid) if is_of_row else valid)
+    if Key.CLASS_MASK in operands:
+        narrow(Key.WHERE, any_class(operands[Key.CLASS_MASK]))
 
-    lists = [name for name in operands if name == INDICES or job.role(name) is Role.LISTED]
+    lists = [name for name in operands if name == Key.INDICES or job.role(name) is Role.LISTED]
     for name in lists + [name for name in operands if job.role(name) is Role.EXAMPLE]:
         classes = mesh.whole_size(job.shape(operands)[axis], class_shards)
         given = _saturated(lax.stop_gradient(operands[name]))
         operands[name] = given.astype(jnp.int32)
         if ignore_index is not None:
-            narrow("where", given != min(max(int(ignore_index), _INT32.min), _INT32.max))
-        keep = operands["where"].any(axis, keepdims=True) if "where" in operands else True
+            narrow(Key.WHERE, given != min(max(int(ignore_index), _INT32.min), _INT32.max))
+        keep = operands[Key.WHERE].any(axis, keepdims=True) if Key.WHERE in operands else True
         title, indices = _index_domain(job, name, classes, name in lists)
         valid = indices.contains(given)
         findings[indices.message(title)] = _find(~valid & keep, given)
         # The job itself checks a lone index's range.
         if name in lists or given.dtype != jnp.int32:
-            narrow("valid", valid.all(axis, keepdims=True))
-        if name not in lists and "class_mask" in operands:
-            counts = mesh.pick(operands["class_mask"], operands[name], axis, class_shards)
+            narrow(Key.VALID, valid.all(axis, keepdims=True))
+        if name not in lists and Key.CLASS_MASK in operands:
+            counts = mesh.pick(operands[Key.CLASS_MASK], operands[name], axis, class_shards)
             findings[_ON_A_MASKED_CLASS] = _find(valid & ~counts & keep, given)
-            narrow("valid", counts)
+            narrow(Key.VALID, counts)
 
-    if VALUES in operands:
-        values, used = operands[VALUES].astype(job.dtype), operands[INDICES] >= 0
-        operands[VALUES], values = at_least(values, 0.0), lax.stop_gradient(values)
-        if "class_mask" in operands:
-            used &= mesh.pick_each(operands["class_mask"], operands[INDICES], class_shards)
-        invalid = _lacks_mass(values, used, axis, ()) & operands.get("where", True)
+    if Key.VALUES in operands:
+        values, used = operands[Key.VALUES].astype(job.dtype), operands[Key.INDICES] >= 0
+        operands[Key.VALUES], values = at_least(values, 0.0), lax.stop_gradient(values)
+        if Key.CLASS_MASK in operands:
+            used &= mesh.pick_each(operands[Key.CLASS_MASK], operands[Key.INDICES], class_shards)
+        invalid = _lacks_mass(values, used, axis, ()) & operands.get(Key.WHERE, True)
         findings[CLASS_MASS.message("SparseLabels.values")] = _find(invalid, values)
-        narrow("valid", ~invalid.any(axis, keepdims=True))
+        narrow(Key.VALID, ~invalid.any(axis, keepdims=True))
 
-    keep = operands.get("where", True) & operands.get("class_mask", True)
+    keep = operands.get(Key.WHERE, True) & operands.get(Key.CLASS_MASK, True)
     for name, value in operands.items():
         if (domain := job.domain(name)) and value.dtype != jnp.bool_:
             value = lax.stop_gradient(value).astype(job.dtype)
@@ -111,7 +112,7 @@ def _index_domain(job: Job, name: str, classes: Any, is_padded: bool) -> tuple[s
     hint = "-1 is the only padding" if low else "ignore_index= or where= skips padding"
     description = f"class indices in [0, {classes}){padding}"
     hint = f"Classes count from 0, and {hint}."
-    return sparse if name == INDICES else name, Domain(
+    return sparse if name == Key.INDICES else name, Domain(
         description, low, classes - 1, whole=True, hint=hint
     )
 

@@ -11,7 +11,8 @@ from typing import Any
 from jax import Array
 from jax.interpreters import ad, mlir
 
-from jaxloss._core.job import Job, Operands
+from jaxloss._core.job import Job
+from jaxloss._core.operands import Operands
 from jaxloss._pipeline.primitives import arithmetic_of, define, jvp_of_moving, with_leading_axis
 
 type Loss = Callable[[Operands], Operands]

@@ -14,7 +14,8 @@ from jaxloss._backends.head import blocks, elementwise, fallback, plan, problem,
 from jaxloss._backends.head.types import Engine
 from jaxloss._backends.head.xla_engine import XlaEngine
 from jaxloss._core.backend import Target
-from jaxloss._core.job import Job, Kept, Operands, Wanted, layer_parts, linear_sides
+from jaxloss._core.job import Job, Kept
+from jaxloss._core.operands import Operands, Wanted, layer_parts, linear_sides
 
 IMPLEMENTATION = "xla"
 

@@ -12,8 +12,18 @@ from jax import Array, lax
 
 from jaxloss._backends.head.plan import Walk
 from jaxloss._core.backend import Target
-from jaxloss._core.job import INDICES, Job, Operands, Shape, Wanted, axes_of, linear_sides
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import ceil_div
+from jaxloss._core.operands import (
+    Key,
+    Operands,
+    Part,
+    Shape,
+    Wanted,
+    axes_of,
+    linear_sides,
+    part_of,
+)
 
 type Evaluate = Callable[[Job, Operands, Wanted], Operands]
 
@@ -67,7 +77,7 @@ class Blocks:
         self._walk, self._job, self._operands = walk, job, operands
         self._examples = examples = job.shape(operands)[:-1]
         self._count = count = math.prod(examples)
-        where = operands["where"].any(-1) if "where" in operands else jnp.ones((), bool)
+        where = operands[Key.WHERE].any(-1) if Key.WHERE in operands else jnp.ones((), bool)
         keep = jnp.broadcast_to(where, examples).ravel()
         self._live, is_static = keep.sum(dtype=jnp.int32), isinstance(count, int)
         self.is_single = is_static and count <= walk.rows and not walk.tail
@@ -153,13 +163,15 @@ def in_chunks(
         start = jnp.minimum(first, classes - size)
         cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=-1)
         part = {name: cut(v) if name in per_class else v for name, v in operands.items()}
-        if INDICES in part:
-            part[INDICES] -= start
+        if Key.INDICES in part:
+            part[Key.INDICES] -= start
         part = cleared(part)
         if classes % size:
             is_new = jnp.arange(size, dtype=start.dtype) >= first - start
             is_new = is_new.reshape(*[1] * (len(job.shape(operands)) - 1), size)
-            part["class_mask"] = is_new & part["class_mask"] if "class_mask" in part else is_new
+            part[Key.CLASS_MASK] = (
+                is_new & part[Key.CLASS_MASK] if Key.CLASS_MASK in part else is_new
+            )
         found = {k: v.astype(dtypes[k]) for k, v in evaluate(job, part, dtypes).items()}
         write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=-1)
         return {
@@ -204,20 +216,23 @@ def has_many_layers(job: Job, operands: Operands) -> bool:
 
 def _layers(operands: Operands) -> list[Array]:
     """A block can give each example its own scalars, but not its own row or matrix."""
-    rows = (v for k, v in operands.items() if k.endswith(".bias") and v.shape[-1] != 1)
-    return [*rows, *(value for name, value in operands.items() if name.endswith(".kernel"))]
+    rows = (v for k, v in operands.items() if part_of(k) is Part.BIAS and v.shape[-1] != 1)
+    return [*rows, *(value for name, value in operands.items() if part_of(name) is Part.KERNEL)]
 
 
 def cleared(operands: Operands) -> Operands:
     """Clears the masked classes of each layer: a matmul would spread NaN from there."""
     operands, sides = dict(operands), linear_sides(operands)
-    classes = operands[f"{sides[0]}.kernel"].shape[-1]
-    if "where" in operands and operands["where"].shape[-1] == operands["where"].size != 1:
-        operands["class_mask"] = operands.pop("where")
-    for mask in [operands[name] for name in ("where", "class_mask") if name in operands]:
+    classes = operands[Part.KERNEL.of(sides[0])].shape[-1]
+    if Key.WHERE in operands and operands[Key.WHERE].shape[-1] == operands[Key.WHERE].size != 1:
+        operands[Key.CLASS_MASK] = operands.pop(Key.WHERE)
+    for mask in [operands[name] for name in (Key.WHERE, Key.CLASS_MASK) if name in operands]:
         used = mask.any(range(mask.ndim - 1))
         for name, value in operands.items():
-            if name.endswith((".kernel", ".bias")) and value.shape[-1] == classes == used.size:
+            if (
+                part_of(name) in (Part.KERNEL, Part.BIAS)
+                and value.shape[-1] == classes == used.size
+            ):
                 keep = used.reshape(*[1] * (value.ndim - 1), classes)
                 operands[name] = jnp.where(keep, value, jnp.zeros((), value.dtype))
     return operands

@@ -10,8 +10,9 @@ from jaxloss._backends.head.blocks import Rows
 from jaxloss._backends.head.layer import BIAS, BlockedLayer, Totals, cap_slope
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.types import Engine, Factored, Gradients, Head, Stored, Sums, Tile
-from jaxloss._core.job import LOSS, Job, Operands, Wanted, weighed
+from jaxloss._core.job import Job, weighed
 from jaxloss._core.numerics import poison, times
+from jaxloss._core.operands import Key, Operands, Wanted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Rule:
     def __call__(self, tile: Tile) -> tuple[Stored, Sums]:
         logits = tile.vectors.logits(tile.products, tile.tanh)
         operands = tile.vectors.own | {"logits": logits, "labels": tile.hits}
-        operands |= {} if tile.class_mask is None else {"class_mask": tile.class_mask}
-        slopes = self.job.element_gradient(operands | {"cotangent": jnp.ones((), self.job.dtype)})
+        operands |= {} if tile.class_mask is None else {Key.CLASS_MASK: tile.class_mask}
+        slopes = self.job.element_gradient(operands | {Key.COTANGENT: jnp.ones((), self.job.dtype)})
         slopes *= cap_slope(logits, tile.vectors.softcap)
         terms = weighed(self.job.element_terms(operands), operands)
         return Stored(slopes), Sums(total=terms, slope=slopes if self.sums_slopes else None)
@@ -46,7 +47,7 @@ def evaluate(engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: W
         head = Head.of(job, small)
         own, weights = dict(head.options), head.weights
         if weights is not None and weights.shape[1] > 1:
-            own["weights"], weights = weights, None
+            own[Key.WEIGHTS], weights = weights, None
         own = {name: layer.per_class(v) if v.shape[1] > 1 else v for name, v in own.items()}
         block = layer.block(rows, small, head.indices, own)
         swept = engine.sweep(epilogue, block, asked)
@@ -56,8 +57,8 @@ def evaluate(engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: W
         has_one_factor, terms = factor.size == 1, found.total
         if head.valid is not None:
             factor, terms = (x * poison(head.valid, x) for x in (factor, terms))
-        results = {LOSS: terms if weights is None else times(weights, terms)}
-        results["weights"] = head.cotangent * terms
+        results: Operands = {Key.LOSS: terms if weights is None else times(weights, terms)}
+        results[Key.WEIGHTS] = head.cotangent * terms
         results |= {BIAS: factor * found.slope} if epilogue.sums_slopes else {}
         gradients = Gradients()
         if jax.tree.leaves(asked):

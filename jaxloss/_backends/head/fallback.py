@@ -11,8 +11,18 @@ from jaxloss._backends.head.blocks import Blocks, Evaluate, Rows
 from jaxloss._backends.head.problem import matmul_dtype, problem_of
 from jaxloss._backends.head.xla_engine import contract
 from jaxloss._core.backend import Target
-from jaxloss._core.job import KEPT, Job, Operands, Wanted, layer_parts, linear_sides
+from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import finish
+from jaxloss._core.operands import (
+    MATRICES,
+    Key,
+    Operands,
+    Part,
+    Wanted,
+    layer_parts,
+    linear_sides,
+    part_of,
+)
 
 
 def evaluate(
@@ -24,14 +34,14 @@ def evaluate(
     is_kernel: bool = False,
 ) -> Operands:
     """`dense` gives one block's loss and gradients. If it `is_kernel`, nothing fuses with it."""
-    operands = {name: value for name, value in operands.items() if name != KEPT}
-    wanted = {name: dtype for name, dtype in wanted.items() if name != KEPT}
+    operands = {name: value for name, value in operands.items() if name != Key.KEPT}
+    wanted = {name: dtype for name, dtype in wanted.items() if name != Key.KEPT}
 
     def logit_bytes(side: str) -> int:
         """With its gradient. An entry of a kernel matrix takes about as many."""
         if not layer_parts(wanted, side):
             return job.dtype.itemsize
-        if is_kernel and layer_parts(operands, side).keys() > {"features", "kernel"}:
+        if is_kernel and layer_parts(operands, side).keys() > {*MATRICES}:
             return 3 * job.dtype.itemsize  # The product stays, and the gradient is rounded later.
         return job.dtype.itemsize + matmul_dtype(job, operands, side).itemsize
 
@@ -53,7 +63,7 @@ def in_blocks(
 ) -> Operands:
     """`block` gets `[R, X]` or `[1, X]` of each operand, and gives the terms of each row."""
     every = Blocks(walk, job, operands)
-    kernels = {k: v.reshape(v.shape[-2:]) for k, v in operands.items() if k.endswith(".kernel")}
+    kernels = {k: v.reshape(v.shape[-2:]) for k, v in operands.items() if part_of(k) is Part.KERNEL}
     zeros = every.zeros({name: dtype for name, dtype in wanted.items() if name not in kernels})
     asked = {name: total.dtype for name, total in zeros.items()}
     asked |= {k: v if every.is_single else job.dtype for k, v in wanted.items() if k in kernels}
@@ -61,9 +71,9 @@ def in_blocks(
 
     def add_block(rows: Rows, totals: Operands) -> Operands:
         part = {name: rows.take(v) for name, v in operands.items() if name not in kernels}
-        part |= {k: rows.masked(v) for k, v in part.items() if k.endswith(".features")}
-        if "where" in part or rows.index is not None:
-            part["where"] = rows.keep & part["where"] if "where" in part else rows.keep
+        part |= {k: rows.masked(v) for k, v in part.items() if part_of(k) is Part.FEATURES}
+        if Key.WHERE in part or rows.index is not None:
+            part[Key.WHERE] = rows.keep & part[Key.WHERE] if Key.WHERE in part else rows.keep
         found = block(job.for_rows(), part | matrices, asked)
         sums = {k: found[k].reshape(operands[k].shape) for k in kernels if k in asked}
         sums = {k: totals[k] + v if k in totals else v for k, v in sums.items()}
@@ -81,8 +91,8 @@ def _block(
     dense: Evaluate, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
     layers = {side: _Logits(job, side, operands, wanted, target) for side in linear_sides(operands)}
-    operands = {k: v for k, v in operands.items() if k.partition(".")[0] not in layers}
-    asked = {k: v for k, v in wanted.items() if k.partition(".")[0] not in layers}
+    operands = {k: v for k, v in operands.items() if not part_of(k)}
+    asked = {k: v for k, v in wanted.items() if not part_of(k)}
     asked |= {side: layer.gradient_dtype for side, layer in layers.items() if layer.wanted}
     found = dense(job, operands | {side: layer.logits for side, layer in layers.items()}, asked)
     for side, layer in layers.items():
@@ -96,8 +106,8 @@ class _Logits:
     def __init__(self, job: Job, side: str, operands: Operands, wanted: Wanted, target: Target):
         self._job, self._side, self.wanted = job, side, layer_parts(wanted, side)
         small = layer_parts(operands, side)
-        self._features, (self._kernel,) = small.pop("features"), small.pop("kernel")
-        small = {k: job.decoded(f"{side}.{k}", v.astype(job.dtype)) for k, v in small.items()}
+        self._features, (self._kernel,) = small.pop(Part.FEATURES), small.pop(Part.KERNEL)
+        small = {k: job.decoded(Part(k).of(side), v.astype(job.dtype)) for k, v in small.items()}
         # A CPU lacks some batched products in bfloat16, and plain code must run anywhere.
         is_widened = target.platform in ("cpu", None)
         self._dtype = job.dtype if is_widened else matmul_dtype(job, operands, side)
@@ -108,11 +118,11 @@ class _Logits:
 
     def gradients(self, of_logits: Array) -> Operands:
         of_products, found = self._pull_back(of_logits.astype(self._job.dtype))
-        if dtype := self.wanted.get("features"):
-            found["features"] = self._contract("bc,dc->bd", of_products, self._kernel, dtype)
-        if dtype := self.wanted.get("kernel"):
-            found["kernel"] = self._contract("bd,bc->dc", self._features, of_products, dtype)
-        return {f"{self._side}.{part}": found[part] for part in self.wanted}
+        if dtype := self.wanted.get(Part.FEATURES):
+            found[Part.FEATURES] = self._contract("bc,dc->bd", of_products, self._kernel, dtype)
+        if dtype := self.wanted.get(Part.KERNEL):
+            found[Part.KERNEL] = self._contract("bd,bc->dc", self._features, of_products, dtype)
+        return {Part(part).of(self._side): found[part] for part in self.wanted}
 
     def _contract(self, subscripts: str, a: Array, b: Array, result: np.dtype) -> Array:
         return contract(self._job, subscripts, a, b, self._dtype, result)

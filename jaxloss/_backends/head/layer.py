@@ -7,12 +7,13 @@ from jax import Array
 
 from jaxloss._backends.head.blocks import Blocks, Rows
 from jaxloss._backends.head.plan import Plan
-from jaxloss._backends.head.types import Block, Engine, Gradients, Layer, Vectors
-from jaxloss._core.job import KEPT, Job, Operands, Wanted, layer_parts
+from jaxloss._backends.head.types import Block, Engine, Gradients, Vectors
+from jaxloss._core.job import Job
+from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import padded
-from jaxloss._core.softmax import required
+from jaxloss._core.operands import Key, Operands, Part, Wanted, layer_parts
 
-FEATURES, KERNEL, BIAS, SCALE = (f"logits.{part}" for part in Layer._fields[:4])
+FEATURES, KERNEL, BIAS, SCALE, SOFTCAP = (part.of() for part in Part)
 
 
 class Totals(NamedTuple):
@@ -28,14 +29,14 @@ class Totals(NamedTuple):
 class BlockedLayer:
     def __init__(self, engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: Wanted):
         self.engine, self.plan, self.job, self._operands = engine, plan, job, operands
-        self.layer, self.classes = Layer(**layer_parts(operands)), job.shape(operands)[-1]
+        self.layer, self.classes = LinearLogits(**layer_parts(operands)), job.shape(operands)[-1]
         self.kernel = self.layer.kernel.reshape(self.layer.kernel.shape[-2:])
         self.matrix, self.blocks = engine.matrix(self.kernel), Blocks(plan.walk, job, operands)
         self.class_mask = None
-        if "class_mask" in operands or plan.width != self.classes:
-            mask = jnp.reshape(operands.get("class_mask", True), (1, -1))
+        if Key.CLASS_MASK in operands or plan.width != self.classes:
+            mask = jnp.reshape(operands.get(Key.CLASS_MASK, True), (1, -1))
             self.class_mask = padded(jnp.broadcast_to(mask, (1, self.classes)), 1, plan.width)
-        self._wanted = {name: dtype for name, dtype in wanted.items() if name != KEPT}
+        self._wanted = {name: dtype for name, dtype in wanted.items() if name != Key.KEPT}
         # An elementwise formula sums the gradient of a scalar bias in its sweep.
         self._is_bias_a_row = BIAS in operands and (job.by_row or operands[BIAS].shape[-1] > 1)
 
@@ -53,21 +54,20 @@ class BlockedLayer:
 
     def small_operands(self, rows: Rows) -> Operands:
         """All but the two factors, for one block, and as a formula gets them."""
-        skipped = (FEATURES, KERNEL, KEPT)
+        skipped = (FEATURES, KERNEL, Key.KEPT)
         small = {k: rows.take(v) for k, v in self._operands.items() if k not in skipped}
         return {name: self.job.decoded(name, value) for name, value in small.items()}
 
     def block(self, rows: Rows, small: Operands, indices: Array, own: Any) -> Block:
         features = rows.masked(rows.take(self.layer.features))
-        parts = layer_parts(small)
-        bias = self.per_class(parts["bias"]) if self._is_bias_a_row else parts.get("bias")
+        bias = self.per_class(small[BIAS]) if self._is_bias_a_row else small.get(BIAS)
         return Block(
             padded(features, len(features), self.plan.depth),
             self.matrix,
             rows.masked(indices, -1),
             rows.keep.sum(dtype=jnp.int32)[None],
             self.class_mask,
-            Vectors(bias, parts.get("scale"), parts.get("softcap"), own),
+            Vectors(bias, small.get(SCALE), small.get(SOFTCAP), own),
         )
 
     def per_class(self, vector: Array) -> Array:
@@ -99,7 +99,7 @@ class BlockedLayer:
             kernel = totals.kernel[: len(self.kernel), : self.classes]
             found[KERNEL] = kernel.reshape(self.layer.kernel.shape)
         if totals.bias is not None:
-            shape, bias = required(self.layer.bias).shape, totals.bias[:, : self.classes]
+            shape, bias = self.layer.bias.shape, totals.bias[:, : self.classes]
             found[BIAS] = (bias.sum() if shape[-1] == 1 else bias).reshape(shape)
         return found
 

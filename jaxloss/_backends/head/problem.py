@@ -7,24 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloss._backends.head import softmax
-from jaxloss._backends.head.layer import BIAS, KERNEL
+from jaxloss._backends.head.layer import BIAS, KERNEL, SCALE, SOFTCAP
 from jaxloss._backends.head.plan import Problem, known
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
-from jaxloss._core.job import (
-    INDICES,
-    KEPT,
-    Job,
+from jaxloss._core.job import Job
+from jaxloss._core.operands import (
+    MATRICES,
+    Key,
     Operands,
+    Part,
     Wanted,
     axes_of,
     layer_parts,
     linear_sides,
+    part_of,
 )
 
 
 def unsupported(job: Job, operands: Operands) -> str | None:
-    has_indices = INDICES in operands or any(
+    has_indices = Key.INDICES in operands or any(
         job.role(k) in (Role.EXAMPLE, Role.LISTED) for k in operands
     )
     if (
@@ -33,7 +35,9 @@ def unsupported(job: Job, operands: Operands) -> str | None:
         or (job.by_row and not job.formula.objective)
     ):
         return "labels other than class indices, Positives or SparseLabels"
-    spans = {k: set(axes_of(k, v)) - {None} for k, v in operands.items() if k not in (KERNEL, KEPT)}
+    spans = {
+        k: set(axes_of(k, v)) - {None} for k, v in operands.items() if k not in (KERNEL, Key.KEPT)
+    }
     if any({-1} < span for name, span in spans.items() if name != BIAS):
         return "an array with a value for each logit"
     if job.by_row and -1 not in spans.get(BIAS, {-1}) and spans[BIAS]:
@@ -45,26 +49,26 @@ def written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
     """Those of the results that an engine can give. The others need sums that no sweep takes."""
 
     def is_written(name: str) -> bool:
-        if name not in operands or layer_parts({name: None}):
-            return name != "logits.softcap"
+        if name not in operands or part_of(name):
+            return name != SOFTCAP
         if job.by_row:
             return name != "class_weights" or "label_smoothing" not in operands
-        return name == "weights" and operands[name].shape[-1] == 1
+        return name == Key.WEIGHTS and operands[name].shape[-1] == 1
 
     return {name: dtype for name, dtype in wanted.items() if is_written(name)}
 
 
 def matmul_dtype(job: Job, operands: Operands, side: str = "logits") -> np.dtype:
     """bfloat16 stays as it is. In float16, small gradients would underflow."""
-    features, kernel = operands[f"{side}.features"], operands[f"{side}.kernel"]
+    features, kernel = (operands[part.of(side)] for part in MATRICES)
     is_native = features.dtype == kernel.dtype == jnp.bfloat16 and job.dtype == jnp.float32
     return features.dtype if is_native else job.dtype
 
 
 def problem_of(job: Job, operands: Operands, target: Target, stored: int = 0) -> Problem:
     *examples, classes = map(known, job.shape(operands))
-    depth = max(known(operands[f"{side}.kernel"].shape[-2]) for side in linear_sides(operands))
-    is_masked = "where" in operands and math.prod(operands["where"].shape[:-1]) != 1
+    depth = max(known(operands[Part.KERNEL.of(side)].shape[-2]) for side in linear_sides(operands))
+    is_masked = Key.WHERE in operands and math.prod(operands[Key.WHERE].shape[:-1]) != 1
     sizes = math.prod(examples), depth, classes, job.memory_limit
     return Problem(*sizes, target.platform, job.by_row, is_masked, stored=stored)
 
@@ -73,7 +77,7 @@ def engine_problem(job: Job, operands: Operands, wanted: Wanted, target: Target)
     """If a block is kept, both passes must come to the same plan."""
     gradients = layer_parts(dict(job.kept.gradients) if job.kept else wanted)
     itemsize, arrays, has_pass = matmul_dtype(job, operands).itemsize, 1, False
-    is_plain = operands.get("logits.scale", np.ones(1)).size == 1
+    is_plain = operands.get(SCALE, np.ones(1)).size == 1
     if job.by_row:
         epilogue, has_pass = softmax.epilogue_of(job, operands, bool(gradients))
         arrays, is_plain = (
@@ -83,8 +87,8 @@ def engine_problem(job: Job, operands: Operands, wanted: Wanted, target: Target)
     return dataclasses.replace(
         problem_of(job, operands, target, stored=itemsize * arrays * bool(gradients)),
         itemsize=itemsize,
-        kernel_gradient=gradients["kernel"].itemsize if "kernel" in gradients else 0,
-        has_bias_gradient="bias" in gradients and (job.by_row or operands[BIAS].shape[-1] > 1),
+        kernel_gradient=gradients[Part.KERNEL].itemsize if Part.KERNEL in gradients else 0,
+        has_bias_gradient=Part.BIAS in gradients and (job.by_row or operands[BIAS].shape[-1] > 1),
         has_pass=has_pass,
         is_plain=is_plain,
         kept_bytes=job.kept.nbytes if job.kept and target.devices == 1 else 0,

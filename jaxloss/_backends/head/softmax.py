@@ -9,26 +9,24 @@ from jax import Array, lax
 from jaxloss._backends.head import backward, forward, kept
 from jaxloss._backends.head.blocks import Rows
 from jaxloss._backends.head.forward import Exponentials, Forward, Listed
-from jaxloss._backends.head.layer import BlockedLayer, Totals
+from jaxloss._backends.head.layer import SOFTCAP, BlockedLayer, Totals
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.types import Block, Engine, Gradients, Head
 from jaxloss._core import mesh
-from jaxloss._core.job import INDICES, KEPT, LOSS, Job, Operands, Wanted, layer_parts
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import at_least, lowest, poison, times
+from jaxloss._core.operands import Key, Operands, Wanted, layer_parts, part_of
 from jaxloss._core.softmax import Slopes, Softmax, Uniform, required
 
 
 def epilogue_of(job: Job, operands: Operands, has_gradient: bool) -> tuple[Exponentials, bool]:
     """Also, whether the backward pass may take a pass over the stored values."""
-    head, has_entropy = (
-        Head.of(job, {k: v for k, v in operands.items() if k != KEPT}),
-        "entropy" in job.statistics,
-    )
+    head, has_entropy = Head.of(job, operands), "entropy" in job.statistics
     smooths = "label_smoothing" in head.options
     # A kept block must suit whichever cotangents arrive.
     has_beta = job.formula.has_entropy_slope or "entropy" in head.of_statistics
     has_beta = has_gradient and (has_entropy if job.kept else has_beta)
-    apart = has_gradient and "logits.softcap" in operands and (smooths or has_beta)
+    apart = has_gradient and SOFTCAP in operands and (smooths or has_beta)
     predicts = has_beta or "prediction" in job.statistics
     return Exponentials(job.dtype, predicts, has_entropy, smooths, apart), has_beta or apart
 
@@ -37,14 +35,14 @@ def evaluate(engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: W
     run = _Run(BlockedLayer(engine, plan, job, operands, wanted), operands, wanted)
     blocks, totals = run.layer.blocks, run.layer.start(is_corrected=run.corrects)
     found: Operands = {}
-    if plan.keeps and (KEPT in wanted or KEPT in operands):
+    if plan.keeps and (Key.KEPT in wanted or Key.KEPT in operands):
         rows = required(blocks.first)
         sweep = partial(run.sweep, rows, Gradients(features=job.dtype))
-        if KEPT in wanted:
+        if Key.KEPT in wanted:
             first = sweep()
-            found[KEPT] = kept.packed(first, required(job.kept).nbytes // 2)
+            found[Key.KEPT] = kept.packed(first, required(job.kept).nbytes // 2)
         else:
-            first = kept.unpacked(operands[KEPT], jax.eval_shape(sweep))
+            first = kept.unpacked(operands[Key.KEPT], jax.eval_shape(sweep))
             # What all devices share was stored as each one's own.
             first = first._replace(
                 shift=lax.pmax(first.shift, job.class_shards),
@@ -64,8 +62,10 @@ class _Run:
         self.corrects = (
             self.has_gradient and self.epilogue.smooths and not self.epilogue.stores_cap_slopes
         )
-        self._moving = [k for k in wanted if k in operands and not layer_parts({k: None})]
-        self._is_global = INDICES not in operands  # Sparse labels count from the device's first.
+        self._moving = [k for k in wanted if k in operands and not part_of(k)]
+        self._is_global = (
+            Key.INDICES not in operands
+        )  # Sparse labels count from the device's first.
         self._is_weighted, self._uniform = "class_weights" in operands, None
         weights = jnp.reshape(operands.get("class_weights", 1), (1, -1)).astype(job.dtype)
         mask = layer.per_class(jnp.ones((), bool)) if layer.class_mask is None else layer.class_mask
@@ -100,7 +100,7 @@ class _Run:
         objective = partial(self._objective, small, listed, softmax)
         terms, pull_back, slopes = jax.vjp(objective, moving, has_aux=True)
         validity = jnp.ones_like(terms) if head.valid is None else poison(head.valid, terms)
-        results = {LOSS: terms * validity} | pull_back(
+        results = {Key.LOSS: terms * validity} | pull_back(
             head.cotangent * validity + jnp.zeros_like(terms)
         )[0]
         for name in self.job.statistics:

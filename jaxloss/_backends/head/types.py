@@ -8,18 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxloss._core.formula import Role
-from jaxloss._core.job import COTANGENT_OF, INDICES, VALUES, Job, layer_parts
+from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import finish
-
-
-class Layer(NamedTuple):
-    """A `LinearLogits`, or its gradient."""
-
-    features: Array
-    kernel: Array
-    bias: Array | None = None
-    scale: Array | None = None
-    softcap: Array | None = None
+from jaxloss._core.operands import COTANGENT_OF, Key, part_of
 
 
 class Head(NamedTuple):
@@ -40,14 +31,16 @@ class Head(NamedTuple):
     def of(cls, job: Job, operands: Mapping[str, Array]) -> Self:
         fields: dict[str, Any] = {"options": {}, "of_statistics": {}}
         for name, value in operands.items():
-            if name == INDICES or job.role(name) in (Role.EXAMPLE, Role.LISTED):
+            if name == Key.INDICES or job.role(name) in (Role.EXAMPLE, Role.LISTED):
                 fields["indices"] = value
+            elif name == Key.VALUES:
+                fields["values"] = value
             elif name in COTANGENT_OF:
                 fields["of_statistics"][COTANGENT_OF[name]] = value
             elif job.role(name) and name != "class_weights":
                 fields["options"][name] = value
-            elif not layer_parts({name: value}):
-                fields["values" if name == VALUES else name] = value
+            elif not (part_of(name) or name == Key.KEPT):
+                fields[name] = value
         return cls(**fields)
 
 

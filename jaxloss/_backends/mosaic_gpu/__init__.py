@@ -13,7 +13,8 @@ from jaxloss._backends.head import fallback
 from jaxloss._backends.mosaic_gpu import geometry, hardware, tensor_cores
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
-from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, linear_sides
+from jaxloss._core.job import Job
+from jaxloss._core.operands import Key, Operands, Wanted, linear_sides
 
 IMPLEMENTATION = "mosaic_gpu"
 
@@ -83,10 +84,10 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
         return width >= geometry.MIN_LONG_ROW
     # XLA fuses the two passes of the `custom_vjp` into one. A kernel is one pass only if
     # the gradient is written early, or not at all.
-    is_one_pass = LOSS in wanted and (
-        len(wanted) > 1 or job.result_type(LOSS, job.dtype, operands).size == 1
+    is_one_pass = Key.LOSS in wanted and (
+        len(wanted) > 1 or job.result_type(Key.LOSS, job.dtype, operands).size == 1
     )
-    return width >= _MIN_WIDTH and -1 in job.sum_axes and (is_one_pass or INDICES in operands)
+    return width >= _MIN_WIDTH and -1 in job.sum_axes and (is_one_pass or Key.INDICES in operands)
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:

@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm
 
 from jaxloss._backends.mosaic_gpu.intrinsics import SCALAR, run_ptx
 from jaxloss._backends.mosaic_gpu.launch import Refs
-from jaxloss._core.job import Operands
+from jaxloss._core.operands import Operands
 
 _SLOTS = 8  # One for each maximum and sum that a formula takes.
 

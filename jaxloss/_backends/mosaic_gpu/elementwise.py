@@ -11,8 +11,9 @@ from jaxloss._backends.mosaic_gpu import geometry
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
-from jaxloss._core.job import INDICES, LOSS, Job, Operands, Wanted, weighed
+from jaxloss._core.job import Job, weighed
 from jaxloss._core.numerics import padded, using_reciprocal
+from jaxloss._core.operands import Key, Operands, Wanted
 
 _LONG_FORMULA = 40  # Operations in its rule.
 
@@ -24,7 +25,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted) -> Operands:
         sums, gradients = _as_one_row(job, operands, wanted)
     else:
         sums, gradients = _stream(job, operands, wanted, column_axes)
-    return {LOSS: sums.sum(job.sum_axes, keepdims=True)} | gradients
+    return {Key.LOSS: sums.sum(job.sum_axes, keepdims=True)} | gradients
 
 
 def _as_one_row(job: Job, operands: Operands, wanted: Wanted) -> tuple[Array, Operands]:
@@ -70,13 +71,13 @@ def _stream(
     def elementwise(index: Array, refs: Refs, outputs: Refs, _: Refs) -> None:
         tiles = RowTiles(table, refs, lax.div(index, cut.blocks), lax.rem(index, cut.blocks))
         per_row = tiles.per_row()
-        keep = per_row.pop("where", None)
+        keep = per_row.pop(Key.WHERE, None)
         # A row's weight waits for the row's sum, unless it must not reach a masked element.
-        waits = sums_rows and not {"where", "class_mask"} & set(table.per_column)
+        waits = sums_rows and not {Key.WHERE, Key.CLASS_MASK} & set(table.per_column)
 
         def process(span: Span) -> Array:
             tile = {name: tiles.decoded(name, tiles.fetch(name, span)) for name in table.per_column}
-            if INDICES in refs:
+            if Key.INDICES in refs:
                 tile["labels"] = tiles.positives(span)
             with using_reciprocal(fast_reciprocal(span.layout)):
                 terms = weighed(

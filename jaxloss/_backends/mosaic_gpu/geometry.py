@@ -11,8 +11,9 @@ import math
 
 from jaxloss._backends.mosaic_gpu.hardware import Gpu
 from jaxloss._core.formula import Role
-from jaxloss._core.job import INDICES, Job, Operands
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import ceil_div, round_up
+from jaxloss._core.operands import Key, Operands
 
 LANES = 128  # Threads in a block.
 LINE = 64  # Interiors start and end on a multiple of this many elements: a cache line.
@@ -138,7 +139,8 @@ def short_rows_team(job: Job, operands: Operands, gpu: Gpu) -> Team | None:
         math.prod(logits.shape[job.class_axis :]) == logits.shape[job.class_axis],
     )
     row_bytes = classes * (
-        sum(operands[name].itemsize for name in staged(job, operands)) + 4 * (INDICES in operands)
+        sum(operands[name].itemsize for name in staged(job, operands))
+        + 4 * (Key.INDICES in operands)
     )
     room = min(_MAX_SHORT_BYTES, gpu.shared_memory - _RESERVED_BYTES)
     if not LANES * classes <= logits.size <= MAX_INDEX:
@@ -148,7 +150,7 @@ def short_rows_team(job: Job, operands: Operands, gpu: Gpu) -> Team | None:
     if LANES * row_bytes <= room and classes <= _MAX_PACKED_ROW:
         # Several rows to a thread share the arithmetic of their addresses.
         return Team(1, next((n for n in (4, 2) if n * LANES * row_bytes <= _SLICE_BYTES), 1), True)
-    is_medium = is_last and classes < MIN_LONG_ROW and INDICES not in operands
+    is_medium = is_last and classes < MIN_LONG_ROW and Key.INDICES not in operands
     return Team(16 if classes < 512 else 32, 1, is_packed=False) if is_medium else None
 
 
@@ -158,7 +160,7 @@ def column_axes(job: Job, operands: Operands) -> int:
     They must be all summed or all kept, and no operand may broadcast over only some.
     """
     shape = operands["logits"].shape
-    if INDICES in operands:
+    if Key.INDICES in operands:
         return 1
     count = min(1, len(shape))
     while count < len(shape) and math.prod(shape[-count - 1 :]) <= MAX_INDEX:

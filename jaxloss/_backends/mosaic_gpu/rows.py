@@ -21,9 +21,10 @@ from jaxloss._backends.mosaic_gpu.hardware import Gpu
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.formula import Row, Tile
-from jaxloss._core.job import INDICES, LOSS, VALUES, Job, Operands, Wanted
+from jaxloss._core.job import Job
 from jaxloss._core.mesh import pick_each
 from jaxloss._core.numerics import lowest, padded, round_up
+from jaxloss._core.operands import Key, Operands, Wanted
 
 _LISTED = "gradient of the listed classes"
 
@@ -40,7 +41,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands
         moved = {name: jnp.moveaxis(value, axis, -1) for name, value in operands.items()}
         found = _launch(last, _padded(last, moved), gradients, classes, gpu)
         found = {name: jnp.moveaxis(value, -1, axis) for name, value in found.items()}
-    return found | {LOSS: found[LOSS].sum(job.sum_axes, keepdims=True)}
+    return found | {Key.LOSS: found[Key.LOSS].sum(job.sum_axes, keepdims=True)}
 
 
 def _padded(job: Job, operands: Operands) -> Operands:
@@ -48,7 +49,7 @@ def _padded(job: Job, operands: Operands) -> Operands:
     shape = operands["logits"].shape
     if shape[-1] >= geometry.MIN_WIDTH:
         return operands
-    operands = {"class_mask": jnp.ones((1,) * (len(shape) - 1) + shape[-1:], bool)} | operands
+    operands = {Key.CLASS_MASK: jnp.ones((1,) * (len(shape) - 1) + shape[-1:], bool)} | operands
     return {
         k: padded(v, *v.shape[:-1], geometry.MIN_WIDTH) if job.in_tile(k) else v
         for k, v in operands.items()
@@ -61,19 +62,19 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
     assert cut is not None
     operands = operands | _listed(job, operands, classes)
     table = Table(job, operands, 1, cut)
-    staged, values = geometry.staged(job, operands), (LOSS, *job.statistics)
+    staged, values = geometry.staged(job, operands), (Key.LOSS, *job.statistics)
 
     def rows(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
         tiles = RowTiles(table, refs, index, lax.axis_index("block") if cut.blocks > 1 else 0)
         per_row = tiles.per_row()
-        keep = per_row.pop("where", None)
+        keep = per_row.pop(Key.WHERE, None)
 
         def work() -> Operands:
             row = _ResidentRow(tiles, scratch, staged, classes)
             found, gradients = job.row_terms(row, per_row)
             if wanted:
                 row.write({name: outputs[name] for name in wanted}, gradients)
-            for name in wanted.keys() & {"logits"} if INDICES in refs else ():
+            for name in wanted.keys() & {"logits"} if Key.INDICES in refs else ():
                 for span, tile in row.listed():
                     outputs[_LISTED][index, pl.ds(span.start, span.size)] = gradients(tile)[name]
             return found
@@ -88,8 +89,10 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
 
     types = dict.fromkeys(values, jax.ShapeDtypeStruct((table.rows,), job.dtype))
     types |= {name: table.output(dtype) for name, dtype in wanted.items()}
-    if INDICES in operands and wanted:
-        types[_LISTED] = jax.ShapeDtypeStruct((table.rows, operands[INDICES].shape[-1]), job.dtype)
+    if Key.INDICES in operands and wanted:
+        types[_LISTED] = jax.ShapeDtypeStruct(
+            (table.rows, operands[Key.INDICES].shape[-1]), job.dtype
+        )
     scratch: Refs = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
     scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
     if cut.blocks > 1:
@@ -98,7 +101,7 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
         rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks
     )
     if _LISTED in found:
-        indices = jnp.where(operands.get("where", True), operands[INDICES], -1)
+        indices = jnp.where(operands.get(Key.WHERE, True), operands[Key.INDICES], -1)
         indices = jnp.broadcast_to(indices, (*shape[:-1], indices.shape[-1])).reshape(
             table.rows, -1
         )
@@ -110,10 +113,12 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
 
 def _listed(job: Job, operands: Operands, classes: int) -> Operands:
     """`SparseLabels` as whole tiles of their own, which list each class once, and its operands."""
-    if INDICES not in operands:
+    if Key.INDICES not in operands:
         return {}
-    examples, slots = operands["logits"].shape[:-1], operands[INDICES].shape[-1]
-    indices, values = (jnp.broadcast_to(operands[k], (*examples, slots)) for k in (INDICES, VALUES))
+    examples, slots = operands["logits"].shape[:-1], operands[Key.INDICES].shape[-1]
+    indices, values = (
+        jnp.broadcast_to(operands[k], (*examples, slots)) for k in (Key.INDICES, Key.VALUES)
+    )
     is_same, slot = indices[..., None] == indices[..., None, :], jnp.indices(indices.shape)[-1]
     values = jnp.where(is_same, values[..., None, :].astype(job.dtype), 0.0).sum(-1)
     is_used = (jnp.argmax(is_same, -1) == slot) & (indices >= 0) & (indices < classes)
@@ -121,15 +126,15 @@ def _listed(job: Job, operands: Operands, classes: int) -> Operands:
         f"labels.{k}": pick_each(v, indices, ()) for k, v in operands.items() if job.in_tile(k)
     }
     parts |= {
-        INDICES: jnp.where(is_used, indices + 1, 0),
-        VALUES: jnp.where(is_used, values, 0.0),
+        Key.INDICES: jnp.where(is_used, indices + 1, 0),
+        Key.VALUES: jnp.where(is_used, values, 0.0),
     }
     width = round_up(slots, geometry.LANES)
     parts = {
-        k: padded(v if k == INDICES else v.astype(job.dtype), *examples, width)
+        k: padded(v if k == Key.INDICES else v.astype(job.dtype), *examples, width)
         for k, v in parts.items()
     }
-    return parts | {INDICES: parts[INDICES] - 1}
+    return parts | {Key.INDICES: parts[Key.INDICES] - 1}
 
 
 class _ResidentRow(Row):
@@ -167,16 +172,20 @@ class _ResidentRow(Row):
     def listed(self) -> list[tuple[Span, Tile]]:
         """The tiles of `SparseLabels`. All other tiles have labels of 0."""
         refs, found = self._tiles.refs, []
-        for start in range(0, refs[INDICES].shape[1] if INDICES in refs else 0, geometry.LANES):
+        for start in range(
+            0, refs[Key.INDICES].shape[1] if Key.INDICES in refs else 0, geometry.LANES
+        ):
             span = Span(start, geometry.LANES, 1)
-            parts = {"column": INDICES, "labels": VALUES} | {k: f"labels.{k}" for k in self.names}
+            parts = {"column": Key.INDICES, "labels": Key.VALUES} | {
+                k: f"labels.{k}" for k in self.names
+            }
             windows = {
                 k: refs[v].at[self._tiles.row, pl.ds(start, span.size)] for k, v in parts.items()
             }
             tile = {
                 k: plgpu.load(v, layout=span.layout, optimized=False) for k, v in windows.items()
             }
-            found.append((span, tile | {k: tile[k] != 0 for k in tile.keys() & {"class_mask"}}))
+            found.append((span, tile | {k: tile[k] != 0 for k in tile.keys() & {Key.CLASS_MASK}}))
         return found
 
     def at(self, index: Array) -> Tile:
@@ -232,6 +241,6 @@ class _ResidentRow(Row):
             name: self._tiles.fetch(name, span) for name in sorted(self.names - stored.keys())
         }
         tile = {name: self._tiles.decoded(name, value) for name, value in stored.items()}
-        if INDICES in self._tiles.refs:
+        if Key.INDICES in self._tiles.refs:
             tile["labels"] = span.filled(0.0)
         return tile | {"column": span.columns()}

@@ -25,8 +25,9 @@ from jaxloss._backends.mosaic_gpu.intrinsics import (
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import Span
 from jaxloss._core.formula import Row, Tile
-from jaxloss._core.job import LOSS, Job, Operands, Shape, Wanted
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import ceil_div, lowest
+from jaxloss._core.operands import Key, Operands, Shape, Wanted
 
 _BANKS = 32  # Of four bytes each, and as many threads in a warp.
 _LOADS = 24  # How many a thread starts before it waits for one.
@@ -50,12 +51,12 @@ def terms_and_gradients(job: Job, operands: Operands, wanted: Wanted, team: Team
         if wanted:
             row.write({name: outputs[name] for name in wanted}, gradients)
         if is_total:
-            outputs[LOSS][index] = row.counted(found.pop(LOSS)).sum()
+            outputs[Key.LOSS][index] = row.counted(found.pop(Key.LOSS)).sum()
         for name, values in found.items():
             scatter(outputs[name], row.number, values, row.threads.layout)
 
-    per_example = [*job.statistics] if is_total else [LOSS, *job.statistics]
-    types = {LOSS: jax.ShapeDtypeStruct((blocks,), job.dtype)}
+    per_example = [*job.statistics] if is_total else [Key.LOSS, *job.statistics]
+    types: Refs = {Key.LOSS: jax.ShapeDtypeStruct((blocks,), job.dtype)}
     types |= dict.fromkeys(per_example, jax.ShapeDtypeStruct((blocks * size,), job.dtype))
     types |= {name: jax.ShapeDtypeStruct(flat[name].shape, flat[name].dtype) for name in wanted}
     held = LANES * team.repeats * ceil_div(shape[axis], team.lanes)
@@ -63,7 +64,7 @@ def terms_and_gradients(job: Job, operands: Operands, wanted: Wanted, team: Team
     scratch |= {"loaded": plgpu.Barrier(num_arrivals=len(staged))} if team.is_packed else {}
     found = launch(short_rows, flat, types, grid=blocks, scratch=scratch)
     found |= {name: found[name][:count] for name in per_example}
-    shapes = {LOSS: (-1, *[1] * (len(shape) - 1))} | dict.fromkeys(per_example, terms)
+    shapes = {Key.LOSS: (-1, *[1] * (len(shape) - 1))} | dict.fromkeys(per_example, terms)
     return {name: value.reshape(shapes.get(name, shape)) for name, value in found.items()}
 
 

@@ -13,8 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._backends.mosaic_gpu.geometry import LANES, LINE, Cut
 from jaxloss._backends.mosaic_gpu.intrinsics import load_bytes, prefetch
 from jaxloss._backends.mosaic_gpu.launch import Refs, filled
-from jaxloss._core.job import INDICES, Job, Operands
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import ceil_div, padded, round_up
+from jaxloss._core.operands import Key, Operands
 from jaxloss._core.sparse_labels import dense
 
 _FEW_SLOTS, _BUCKET, _STARTS = 8, 1024, "labels.starts"
@@ -87,12 +88,12 @@ class Table:
 
 def _sorted_labels(operands: Operands, width: int) -> Operands:
     """`Positives` with many slots, sorted, and the slot at which each bucket of classes starts."""
-    if INDICES not in operands or operands[INDICES].shape[-1] <= _FEW_SLOTS:
+    if Key.INDICES not in operands or operands[Key.INDICES].shape[-1] <= _FEW_SLOTS:
         return {}
-    indices = jnp.sort(operands[INDICES])
+    indices = jnp.sort(operands[Key.INDICES])
     buckets = jnp.clip(indices // _BUCKET + 1, 0)
     counts = dense(buckets, jnp.ones_like(buckets), ceil_div(width, _BUCKET) + 1)
-    return {INDICES: indices, _STARTS: counts.cumsum(-1)}
+    return {Key.INDICES: indices, _STARTS: counts.cumsum(-1)}
 
 
 def _at_every_alignment(matrix: Array, cut: Cut) -> Array:
@@ -157,14 +158,14 @@ class RowTiles:
 
     def positives(self, span: Span) -> Array:
         """A tile of labels. Only the indices that fall inside it cost work for each element."""
-        row, stop = self.row_of(INDICES), span.start + span.size
-        bounds: list[Any] = [0, self.refs[INDICES].shape[1]]
+        row, stop = self.row_of(Key.INDICES), span.start + span.size
+        bounds: list[Any] = [0, self.refs[Key.INDICES].shape[1]]
         if _STARTS in self.refs:
             ends = jnp.int32(span.start), jnp.int32(stop + _BUCKET - 1)
             bounds = [self.refs[_STARTS][row, lax.div(end, _BUCKET)] for end in ends]
 
         def visit(slot: Array, labels: Array) -> Array:
-            index = self.refs[INDICES][row, slot]
+            index = self.refs[Key.INDICES][row, slot]
             is_inside = (index >= span.start) & (index < stop)
             return lax.cond(
                 is_inside, lambda: jnp.where(span.columns() == index, 1.0, labels), lambda: labels

@@ -8,18 +8,10 @@ from jaxloss._backends.xla import workarounds
 from jaxloss._backends.xla.rows import WholeRows
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
-from jaxloss._core.job import (
-    COTANGENT_OF,
-    LOSS,
-    Job,
-    Operands,
-    Wanted,
-    linear_sides,
-    masked,
-    weighed,
-)
+from jaxloss._core.job import Job, masked, weighed
 from jaxloss._core.mesh import sum_to
 from jaxloss._core.numerics import poison
+from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Wanted, linear_sides
 
 IMPLEMENTATION = "xla"
 
@@ -39,12 +31,12 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     found |= {name: sum_to(found[name], operands[name]) for name in found if name in operands}
 
     def loss(others: Operands) -> Array:
-        return _by_rule(job, _differentiable(job, operands | others), Target(None))[LOSS]
+        return _by_rule(job, _differentiable(job, operands | others), Target(None))[Key.LOSS]
 
     # The operands that a rule leaves out have no floor and no tail to lose.
     if others := {name: operands[name].astype(job.dtype) for name in wanted if name not in found}:
         total, pull_back = jax.vjp(loss, others)
-        found |= pull_back(operands["cotangent"] + jnp.zeros_like(total))[0]
+        found |= pull_back(operands[Key.COTANGENT] + jnp.zeros_like(total))[0]
     return found
 
 
@@ -53,7 +45,7 @@ def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
     if not job.by_row:
 
         def terms(part: Operands) -> Operands:
-            return {LOSS: weighed(job.element_terms(part), part)}
+            return {Key.LOSS: weighed(job.element_terms(part), part)}
 
         gradient = job.element_gradient(workarounds.recomputed(job, operands, target))
         found = workarounds.fused_sums(terms, operands, job.sum_axes, target)
@@ -61,7 +53,9 @@ def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
     row = WholeRows(job, operands, target)
     per_example = {name: value for name, value in operands.items() if name not in row.names}
     found, gradients = job.row_terms(row, per_example)
-    return found | {LOSS: found[LOSS].sum(job.sum_axes, keepdims=True)} | gradients(row.tile)
+    return (
+        found | {Key.LOSS: found[Key.LOSS].sum(job.sum_axes, keepdims=True)} | gradients(row.tile)
+    )
 
 
 def _decoded(job: Job, operands: Operands) -> Operands:
@@ -75,9 +69,9 @@ def _differentiable(job: Job, operands: Operands) -> Operands:
     for name, value in operands.items():
         # Masking only the terms would leave 0 * NaN in a derivative, so what is masked is valid.
         masks = operands if job.in_tile(name) or not job.by_row else _per_example(operands)
-        if name == "valid" or job.role(name) in (Role.EXAMPLE, Role.LISTED):
-            decoded[name] = masked(value, masks, True if name == "valid" else 0)
-        if decoded[name].dtype != job.dtype or name == "cotangent" or name in COTANGENT_OF:
+        if name == Key.VALID or job.role(name) in (Role.EXAMPLE, Role.LISTED):
+            decoded[name] = masked(value, masks, True if name == Key.VALID else 0)
+        if decoded[name].dtype != job.dtype or name == Key.COTANGENT or name in COTANGENT_OF:
             continue
         value = decoded[name] = masked(value.astype(job.dtype), masks, 0.5)  # In every domain.
         if domain := job.domain(name):  # A label on a bound keeps its whole derivative.
@@ -89,4 +83,4 @@ def _differentiable(job: Job, operands: Operands) -> Operands:
 
 
 def _per_example(operands: Operands) -> Operands:
-    return {name: value for name, value in operands.items() if name != "class_mask"}
+    return {name: value for name, value in operands.items() if name != Key.CLASS_MASK}

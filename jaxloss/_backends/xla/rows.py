@@ -10,8 +10,9 @@ from jaxloss._backends.xla import workarounds
 from jaxloss._core import mesh
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Row, Tile, logits_of
-from jaxloss._core.job import Job, Operands
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import lowest
+from jaxloss._core.operands import Operands
 
 
 class WholeRows(Row):

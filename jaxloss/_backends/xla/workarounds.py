@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core.backend import Target
-from jaxloss._core.job import Job, Operands
+from jaxloss._core.job import Job
+from jaxloss._core.operands import Operands
 
 _CPU_RUN = 32  # XLA splits any longer sum, and then does not fuse it.
 _SCATTERED = 64  # In narrower rows a CPU compares faster than it scatters.

@@ -7,9 +7,17 @@ from jaxloss._backends.head import plan, problem
 from jaxloss._backends.head.types import Engine
 from jaxloss._backends.mosaic_gpu.hardware import HOPPER, Gpu
 from jaxloss._core.backend import Target
-from jaxloss._core.job import LOSS, Job, Operands, Wanted, linear_sides
-
-_MATRICES = (".features", ".kernel")
+from jaxloss._core.job import Job
+from jaxloss._core.operands import (
+    MATRICES,
+    Key,
+    Operands,
+    Part,
+    Wanted,
+    linear_sides,
+    part_of,
+    side_of,
+)
 
 
 def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
@@ -17,14 +25,14 @@ def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
         return "the tensor-core kernels need compute capability 9.0 exactly"
     if not _has_groups(job, operands) and (obstacle := problem.unsupported(job, operands)):
         return f"the tensor-core kernels cannot take {obstacle}"
-    dtypes = {str(value.dtype) for name, value in operands.items() if name.endswith(_MATRICES)}
+    dtypes = {str(value.dtype) for name, value in operands.items() if part_of(name) in MATRICES}
     if others := dtypes - {"bfloat16"}:
         return f"the tensor-core kernel takes bfloat16, not {' and '.join(sorted(others))}"
     return None
 
 
 def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
-    sizes, has_cap = problem.problem_of(job, operands, target), "logits.softcap" in operands
+    sizes, has_cap = problem.problem_of(job, operands, target), Part.SOFTCAP.of() in operands
     return wanted == _written(job, operands, wanted) and plan.suits_tensor_cores(sizes, has_cap)
 
 
@@ -47,14 +55,15 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Tar
 def _written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
     if not _has_groups(job, operands):
         return problem.written(job, operands, wanted)
-    names = {LOSS, "weights", *(f"{_differentiated_side(wanted)}{part}" for part in _MATRICES)}
+    side = _differentiated_side(wanted)
+    names = {Key.LOSS, Key.WEIGHTS, *(part.of(side) for part in MATRICES if side)}
     return {name: dtype for name, dtype in wanted.items() if name in names}
 
 
 def _has_groups(job: Job, operands: Operands) -> bool:
-    has_one_mask = "class_mask" not in operands or set(operands["class_mask"].shape[:-1]) <= {1}
+    has_one_mask = Key.CLASS_MASK not in operands or set(operands[Key.CLASS_MASK].shape[:-1]) <= {1}
     return job.formula.of_groups is not None and len(linear_sides(operands)) == 2 and has_one_mask
 
 
 def _differentiated_side(wanted: Wanted) -> str | None:
-    return min((k.partition(".")[0] for k in wanted if k.endswith(_MATRICES)), default=None)
+    return min((side_of(k) for k in wanted if part_of(k) in MATRICES), default=None)

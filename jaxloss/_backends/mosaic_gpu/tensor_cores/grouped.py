@@ -16,8 +16,9 @@ from jaxloss._backends.head.problem import problem_of
 from jaxloss._backends.head.xla_engine import contract
 from jaxloss._backends.mosaic_gpu.tensor_cores import paired
 from jaxloss._core.backend import Target
-from jaxloss._core.job import Job, Operands, Wanted, axes_of
+from jaxloss._core.job import Job
 from jaxloss._core.numerics import padded, round_up
+from jaxloss._core.operands import MATRICES, Key, Operands, Part, Wanted, axes_of, part_of
 from jaxloss._core.softmax import required
 
 
@@ -40,14 +41,18 @@ def _in_whole_tiles(job: Job, operands: Operands, width: int) -> Operands:
     """Pads the depth of each layer with zeros, and the classes to `width` with masked ones."""
     *examples, classes = job.shape(operands)
     if width != classes:
-        mask = jnp.broadcast_to(operands.get("class_mask", True), (*[1] * len(examples), classes))
-        operands = operands | {"class_mask": mask}
+        mask = jnp.broadcast_to(operands.get(Key.CLASS_MASK, True), (*[1] * len(examples), classes))
+        operands = operands | {Key.CLASS_MASK: mask}
     shapes = {name: list(value.shape) for name, value in operands.items()}
     for name, shape in shapes.items():
-        if name.endswith((".features", ".kernel")):
-            depth = -1 if name.endswith(".features") else -2
+        if part_of(name) in MATRICES:
+            depth = -1 if part_of(name) is Part.FEATURES else -2
             shape[depth] = round_up(shape[depth], plan.TILE)
-        if name.endswith((".kernel", "class_mask")) or -1 in axes_of(name, operands[name]):
+        if (
+            part_of(name) is Part.KERNEL
+            or name == Key.CLASS_MASK
+            or -1 in axes_of(name, operands[name])
+        ):
             shape[-1] = width
     return {name: padded(value, *shapes[name]) for name, value in operands.items()}
 
@@ -56,26 +61,26 @@ def _block(
     clusters: int, side: str | None, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
     swept = paired.sweep(clusters, side, job, operands)
-    groups = {k: v for k, v in operands.items() if "." not in k and k != "class_mask"}
+    groups = {k: v for k, v in operands.items() if not part_of(k) and k != Key.CLASS_MASK}
     groups["within"] = swept.loss.T
     for name, (peaks, rests) in swept.logits.items():
         highest = lax.pmax(peaks.max(0, keepdims=True), job.class_shards)
         groups[name] = (jnp.where(peaks == highest, 0.0, peaks - highest) + rests).T
 
-    asked = {name: dtype for name, dtype in wanted.items() if "." not in name}
+    asked = {name: dtype for name, dtype in wanted.items() if not part_of(name)}
     asked |= dict.fromkeys([side, f"{side} within"], job.dtype) if side else {}
     joining = dataclasses.replace(job, formula=required(job.formula.of_groups))
     found = xla.evaluate(joining, groups, asked, target)
     if not side:
         return found
 
-    scale = jnp.asarray(operands.get(f"{side}.scale", 1.0), job.dtype)
+    scale = jnp.asarray(operands.get(Part.SCALE.of(side), 1.0), job.dtype)
     factors = paired.Parts(*((scale * found.pop(name)).T for name in (f"{side} within", side)))
     gradient = paired.combined(required(swept.stored), factors)
-    features, (kernel,) = operands[f"{side}.features"], operands[f"{side}.kernel"]
+    features, (kernel,) = (operands[part.of(side)] for part in MATRICES)
     multiply = partial(contract, job, dtype=gradient.dtype)
-    if dtype := wanted.get(name := f"{side}.features"):
+    if dtype := wanted.get(name := Part.FEATURES.of(side)):
         found[name] = multiply("bc,dc->bd", gradient, kernel, result=dtype)
-    if dtype := wanted.get(name := f"{side}.kernel"):
+    if dtype := wanted.get(name := Part.KERNEL.of(side)):
         found[name] = multiply("bd,bc->dc", features, gradient, result=dtype)
     return found

@@ -17,9 +17,10 @@ from jaxloss._backends.mosaic_gpu.tensor_cores import tiles
 from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import Matmul, Scratch, send
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_spread, spread
 from jaxloss._core.formula import Group, Row, Tile, unmasked
-from jaxloss._core.job import Job, Operands, layer_parts, linear_sides
+from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import finish
 from jaxloss._core.numerics import lowest, using_reciprocal
+from jaxloss._core.operands import MATRICES, Key, Operands, Part, layer_parts, linear_sides, part_of
 from jaxloss._core.softmax import required
 
 _SHAPE = (TILE, GROUP)
@@ -43,12 +44,12 @@ class Groups(NamedTuple):
 def sweep(clusters: int, side: str | None, job: Job, operands: Operands) -> Groups:
     """It stores the `Parts` of `side`."""
     (examples, width), sides = job.shape(operands), linear_sides(operands)
-    factors = [(operands[f"{name}.features"], operands[f"{name}.kernel"][0]) for name in sides]
+    factors = [(operands[Part.FEATURES.of(k)], operands[Part.KERNEL.of(k)][0]) for k in sides]
     small = {
         name: job.decoded(name, value).astype(job.dtype)
         for name, value in operands.items()
-        if not name.endswith((".features", ".kernel"))
-        and ("." in name or job.role(name) or name == "class_mask")
+        if part_of(name) not in MATRICES
+        and (part_of(name) or job.role(name) or name == Key.CLASS_MASK)
     }
     product = Matmul(False, False, True, clusters, products=2)
 
@@ -59,7 +60,7 @@ def sweep(clusters: int, side: str | None, job: Job, operands: Operands) -> Grou
                     return vectors[name][0]
                 axis = int(small[name].shape[1] > 1)
                 values = load_spread(vectors[name], (row, column)[axis], axis, _SHAPE)
-                return values != 0 if name == "class_mask" else values
+                return values != 0 if name == Key.CLASS_MASK else values
 
             def store(*products: Array) -> None:
                 tile = dict(zip(sides, products, strict=True)) | {k: load(k) for k in small}
@@ -127,7 +128,7 @@ def _of_a_group(job: Job, sides: list[str], side: str | None, tile: Tile) -> Gro
     merged, stored = saved.merged(tile), None
     if side:
         parts = job.formula.rule(tile, jnp.float32(1), saved)[side], merged[side][1]
-        of_cap = cap_slope(tile[side], tile.get(f"{side}.softcap"))
+        of_cap = cap_slope(tile[side], tile.get(Part.SOFTCAP.of(side)))
         stored = Parts(*(unmasked(tile, part * of_cap) for part in parts))
     return Groups(loss.max(1), {k: (row.peaks[k], merged[k][0].max(1)) for k in sides}, stored)
 
