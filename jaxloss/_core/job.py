@@ -22,6 +22,15 @@ _NOT_NUMBERS = (Key.WHERE, Key.VALID, Key.CLASS_MASK, Key.INDICES)
 _PER_CLASS = (Role.LOGITS, Role.ELEMENT, Role.CLASS)
 
 
+class Hints(NamedTuple):
+    """Where the predictions came from. It can change only the speed."""
+
+    # Whether XLA could fuse their last operation into the loss.
+    is_fusable: bool = False
+    # Whether their layer's kernel lies in memory as `[C, D]`.
+    kernel_is_transposed: bool = False
+
+
 class Kept(NamedTuple):
     """Room for a block of `LinearLogits` between the two passes, and what the second wants."""
 
@@ -43,8 +52,7 @@ class Job:
     implementation: str | None
     matmul_precision: Any
     memory_limit: int
-    # Whether XLA could fuse the predictions' last operation into the loss. A hint for speed.
-    is_fusable: bool = False
+    hints: Hints
     kept: Kept | None = None
 
     @property

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array
 
 from jaxloss._core.formula import Formula, Role, Term
+from jaxloss._core.job import Hints
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.options import MEMORY_LIMIT, Reduction
 from jaxloss._core.sparse_labels import Positives, SparseLabels
-from jaxloss._pipeline.internals import is_fusable
+from jaxloss._pipeline.internals import is_fusable, is_transposed
 
 _INT32 = np.iinfo(np.int32)
 
@@ -26,6 +27,7 @@ class Request:
 
     formula: Formula
     settings: tuple[tuple[str, Any], ...]
+    hints: Hints
     axis: Any
     reduction: str = "none"
     implementation: str | None = None
@@ -34,7 +36,6 @@ class Request:
     axis_name: Any = None
     ring_name: Any = None
     memory_limit: int = MEMORY_LIMIT
-    is_fusable: bool = False
 
 
 _STATIC = frozenset(field.name for field in dataclasses.fields(Request))
@@ -64,9 +65,10 @@ def sort(
             arrays[name] = converted(
                 name, value, bool(operand and operand.role in (Role.EXAMPLE, Role.LISTED))
             )
-    request = Request(
-        formula, tuple(settings), **static, is_fusable=is_fusable(arrays[formula.predictions])
-    )
+    predictions = arrays[formula.predictions]
+    is_tied = isinstance(predictions, LinearLogits) and is_transposed(predictions.kernel)
+    hints = Hints(is_fusable(predictions), is_tied)
+    request = Request(formula, tuple(settings), hints, **static)
     require_choice("reduction", request.reduction, get_args(Reduction.__value__))
     statistic_names(dict(settings).get("statistics", ()), formula.statistics)
     if not isinstance(request.ignore_index, numbers.Integral | None):

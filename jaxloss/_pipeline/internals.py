@@ -24,19 +24,31 @@ def target_of(platform: str, context: Any) -> Target:
     return Target(platform, devices, () if is_portable else tuple(module.backend.devices()))
 
 
+def is_transposed(kernel: Any) -> bool:
+    """Whether `kernel` is a transpose, as a tied head's is.
+
+    A kernel that reads the matrix as it lies in memory needs no copy of it.
+    """
+    return _maker(kernel, ("stop_gradient", "convert_element_type")) == "transpose"
+
+
 def is_fusable(predictions: Any) -> bool:
     """Whether a cast, a slice or some scaling has just made `predictions`.
 
     XLA fuses that into its own loss, where a kernel would force it through memory: twice the
-    time for `logits.astype(float32)`. If these attributes go,
-    the answer is False, and only that speed is lost.
+    time for `logits.astype(float32)`.
     """
-    if not isinstance(predictions, jax.core.Tracer):
-        return False
-    if not hasattr(predictions, "parent"):  # The tracers of `grad` and of `vmap` wrap another.
-        return is_fusable(getattr(predictions, "primal", getattr(predictions, "val", None)))
-    source = predictions.parent
-    name = getattr(getattr(source, "primitive", None), "name", None)
-    if name in ("reshape", "squeeze"):
-        return any(map(is_fusable, getattr(source, "in_tracers", ())))
+    name = _maker(predictions, ("reshape", "squeeze"))
     return name in ("convert_element_type", "slice", "dynamic_slice", "mul", "div", "tanh")
+
+
+def _maker(array: Any, skipped: tuple[str, ...]) -> str | None:
+    """The last primitive that `array` went through. If JAX stops telling, only speed is lost."""
+    if not isinstance(array, jax.core.Tracer):
+        return None
+    if not hasattr(array, "parent"):  # The tracers of `grad` and of `vmap` wrap another.
+        return _maker(getattr(array, "primal", getattr(array, "val", None)), skipped)
+    name = getattr(getattr(array.parent, "primitive", None), "name", None)
+    if name in skipped:
+        return _maker(getattr(array.parent, "in_tracers", [None])[0], skipped)
+    return name

@@ -89,7 +89,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         request.implementation,
         precision,
         int(request.memory_limit),
-        request.is_fusable,
+        request.hints,
     )
     return job, operands
 

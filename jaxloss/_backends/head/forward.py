@@ -87,7 +87,7 @@ def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
     listed = Listed(jnp.where(is_here, local, -1), local, local, shards)
 
     def product(classes: Array) -> Array:
-        columns = layer.engine.columns(block.matrix, classes)
+        columns = columns_of(block.matrix, classes, layer.plan.is_transposed)
         return (block.features.astype(dtype) * columns.astype(dtype)).sum(1)
 
     vectors, products = block.vectors, lax.map(product, local.T, batch_size=LISTED_AT_ONCE).T
@@ -95,6 +95,12 @@ def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
     columns = listed.everywhere(local + mesh.first_index(layer.classes, shards) + 1) - 1
     logits = jnp.where(columns >= 0, listed.everywhere(vectors.logits(products)), -jnp.inf)
     return listed._replace(columns=columns, logits=logits)
+
+
+def columns_of(matrix: Array, classes: Array, is_transposed: bool = True) -> Array:
+    """The kernel's column for each of `classes`, as rows."""
+    columns = jnp.take(matrix, classes, 0 if is_transposed else 1, mode="clip")
+    return columns if is_transposed else columns.T
 
 
 def at(per_class: Array, classes: Array) -> Array:

@@ -43,6 +43,9 @@ class Problem:
     has_pass: bool = False
     # Whether each example has one label or `Positives`, and all have the same scale.
     is_plain: bool = True
+    # How many classes each example lists, and whether the kernel lies in memory as `[C, D]`.
+    slots: int = 1
+    kernel_is_transposed: bool = False
     # The room for a block between the forward and the backward pass, in bytes.
     kept_bytes: int = 0
 
@@ -67,6 +70,8 @@ class Plan(NamedTuple):
     is_narrow: bool = False
     # Whether the forward pass keeps its first block.
     keeps: bool = False
+    # Whether the engine's matrix is `[C, D]`.
+    is_transposed: bool = True
     # How many columns of a block XLA multiplies at once, in the sweep and in the gradients.
     piece: int = 0
     gradient_piece: int = 0
@@ -108,13 +113,16 @@ def on_tensor_cores(problem: Problem) -> Plan:
         most = budget / (each * min(examples, MAX_ROWS) + 8 * problem.depth)
     classes = _chunk(problem, most)
     width, entries = round_up(classes, class_unit), problem.depth * classes
+    is_transposed = is_narrow or (problem.by_row and not _gathers_columns(problem))
+    padded = depth * round_up(classes, 8 if is_transposed else TILE)
+    is_copied = padded > entries or is_transposed != problem.kernel_is_transposed
     # A single block needs no float32 sum of the kernel's gradient, and can use that room.
     spare = (4 - problem.kernel_gradient) * entries if not problem.kept_bytes else 0
     if not (problem.kernel_gradient and examples * width * each <= budget + spare):
-        spare = -_matrix_bytes(problem, budget, depth * round_up(classes, 8), entries)
+        spare = -_matrix_bytes(problem, budget, padded, entries) * is_copied
     rows = _even_size(examples, min((budget + spare) / (each * width), MAX_ROWS), unit)
     walk = Walk(rows, problem.is_masked, stops=problem.has_pass and problem.is_masked)
-    return Plan(walk, classes, depth, width, is_narrow, _keeps(problem, rows, width))
+    return Plan(walk, classes, depth, width, is_narrow, _keeps(problem, rows, width), is_transposed)
 
 
 def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
@@ -147,7 +155,8 @@ def on_xla(problem: Problem) -> Plan:
         piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), _ROUND)
     keeps = _keeps(problem, rows, width)
     walk = _stopping_walk(problem, rows, may_taper=not keeps)
-    return Plan(walk, classes, depth, width, False, keeps, piece, gradient_piece)
+    is_transposed = problem.platform != "cpu"  # A CPU is better off with no copy.
+    return Plan(walk, classes, depth, width, False, keeps, is_transposed, piece, gradient_piece)
 
 
 def in_dense_blocks(problem: Problem) -> Plan:
@@ -190,6 +199,17 @@ def known(size: Any) -> int:
 def _wide_unit(depth: int) -> int:
     """A cluster's two tiles share the depth if it is long enough, or else lie side by side."""
     return WIDE_TILE if round_up(depth, WIDE_DEPTH) % WIDE_TILE == 0 else 2 * WIDE_TILE
+
+
+def _gathers_columns(problem: Problem) -> bool:
+    """Whether to read the listed classes' columns entry by entry, and spare a transposed copy.
+
+    An entry then costs 32 times what it does in the copy. Without the kernel's gradient to lie
+    in, that copy also takes room from the blocks.
+    """
+    is_whole = problem.classes % TILE == 0 and problem.depth % WIDE_DEPTH == 0
+    cost = problem.examples * problem.slots * (32 if problem.kernel_gradient else 4)
+    return is_whole and not problem.kernel_is_transposed and cost <= problem.classes
 
 
 def _matrix_bytes(problem: Problem, budget: int, padded: int, entries: int) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxloss._backends.head import softmax
 from jaxloss._backends.head.layer import BIAS, KERNEL, SCALE, SOFTCAP
 from jaxloss._backends.head.plan import Problem, known
+from jaxloss._backends.head.types import Head
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
@@ -91,5 +92,7 @@ def engine_problem(job: Job, operands: Operands, wanted: Wanted, target: Target)
         has_bias_gradient=Part.BIAS in gradients and (job.by_row or operands[BIAS].shape[-1] > 1),
         has_pass=has_pass,
         is_plain=is_plain,
+        slots=Head.of(job, operands).indices.shape[-1],
+        kernel_is_transposed=job.hints.kernel_is_transposed,
         kept_bytes=job.kept.nbytes if job.kept and target.devices == 1 else 0,
     )

@@ -35,6 +35,8 @@ class Storing:
         features = kernel = bias = None
         if asked.features is not None:
             features = factor * self.times_matrix(values, block)
+            # The engine's copy of the kernel must be done with, so that its gradient can lie there.
+            features, values = jax.lax.optimization_barrier((features, values))
         if asked.kernel is not None:
             scaled = factor if block.vectors.scale is None else factor * block.vectors.scale
             left = (scaled * block.features.astype(factor.dtype)).astype(values.dtype)

@@ -139,10 +139,7 @@ class Engine(Protocol):
     """Who multiplies."""
 
     def matrix(self, kernel: Array) -> Array:
-        """The `[D, C]` kernel, as it wants it."""
-
-    def columns(self, matrix: Array, classes: Array) -> Array:
-        """The kernel's column for each of `classes`, as rows."""
+        """The `[D, C]` kernel as it wants it: transposed if the plan says so, and padded."""
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None

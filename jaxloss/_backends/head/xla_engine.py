@@ -36,20 +36,15 @@ class XlaEngine(Storing):
 
     @property
     def _axes(self) -> str:
-        """An accelerator wants a class's column in one piece. A CPU is better off with no copy."""
-        return "dc" if self.target.platform == "cpu" else "cd"
+        return "cd" if self.plan.is_transposed else "dc"
 
     def matrix(self, kernel: Array) -> Array:
-        if self._axes == "dc":
+        if not self.plan.is_transposed:
             return kernel
         # Without the barrier, XLA may keep the padded copy in both orientations: 1.3× the memory
         # at 8192×2048×200019.
         matrix = padded(kernel, self.plan.depth, self.plan.width).astype(self.dtype)
         return lax.optimization_barrier(matrix.T)
-
-    def columns(self, matrix: Array, classes: Array) -> Array:
-        columns = jnp.take(matrix, classes, self._axes.index("c"), mode="clip")
-        return columns.T if self._axes == "dc" else columns
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
@@ -62,7 +57,7 @@ class XlaEngine(Storing):
             hits = block.indices - start == jnp.arange(size, dtype=jnp.int32)[None]
             class_mask, vectors = jax.tree.map(cut, (block.class_mask, block.vectors))
             stored, summands = epilogue(Tile(products, hits, class_mask, vectors, jnp.tanh))
-            found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self._axes == "dc"))
+            found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self.target.platform))
             part = start // self.plan.piece
             return Swept(
                 jax.tree.map(lambda parts, new: parts.at[part].set(new), swept.sums, found),
@@ -129,10 +124,10 @@ def _put(start: Array, array: Array, piece: Array) -> Array:
 
 class _Lanes(NamedTuple):
     start: Array
-    is_cpu: bool
+    platform: str | None
 
     def reduce(self, summands: Sums) -> Sums:
-        if self.is_cpu:
+        if self.platform == "cpu":
             found = jax.tree.map(lambda x: x.sum(1), summands._replace(peak=None))
             return found._replace(peak=None if summands.peak is None else summands.peak.max(1))
 

@@ -74,7 +74,7 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
         is_large = math.prod(shape) >= _MIN_ELEMENTS and shape[-1] >= geometry.MIN_LONG_ROW
         return is_large and job.kept is None
     logits, width = operands["logits"], _row_width(job, operands)
-    if job.is_fusable or wanted != _written(job, operands, wanted):
+    if job.hints.is_fusable or wanted != _written(job, operands, wanted):
         return False
     if job.by_row and geometry.short_rows_team(job, operands, gpu):
         return logits.size >= _MIN_ELEMENTS_IN_SHORT_ROWS

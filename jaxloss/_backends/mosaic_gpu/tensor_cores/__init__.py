@@ -42,7 +42,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Tar
     def engine(chosen: plan.Plan) -> Engine:
         if chosen.is_narrow:
             return narrow.Narrow(chosen, target)
-        return wide.Wide(chosen, target, clusters, kernel_is_transposed=job.by_row)
+        return wide.Wide(chosen, target, clusters)
 
     wanted, clusters = _written(job, operands, wanted), gpu.multiprocessors // 2
     if _has_groups(job, operands):

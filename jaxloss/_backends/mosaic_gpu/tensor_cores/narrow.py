@@ -11,19 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.head import sums
+from jaxloss._backends.head.forward import columns_of
 from jaxloss._backends.head.plan import Plan, narrow_grid
 from jaxloss._backends.head.types import Block, Epilogue, Factored, Gradients, Stored, Sums, Swept
 from jaxloss._backends.mosaic_gpu.intrinsics import accumulate
 from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores.epilogue import Inputs
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import (
-    TILE,
-    as_matrix,
-    rows_of,
-    swizzled,
-    transposed,
-)
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix, swizzled, transposed
 from jaxloss._core.backend import Target
 from jaxloss._core.numerics import ceil_div
 from jaxloss._core.softmax import required
@@ -35,7 +30,6 @@ class Narrow:
 
     plan: Plan
     target: Target
-    columns = staticmethod(rows_of)
 
     def matrix(self, kernel: Array) -> Array:
         return as_matrix(kernel, self.plan.depth, self.target)
@@ -59,9 +53,8 @@ class Narrow:
         if asked.features is not None:
             features = required(stored).values.sum(0)
             if dz.entries is not None:
-                features += dz.entries * rows_of(block.matrix, block.indices[:, 0]).astype(
-                    jnp.float32
-                )
+                columns = columns_of(block.matrix, block.indices[:, 0])
+                features += dz.entries * columns.astype(jnp.float32)
             features *= dz.factor
         if asked.kernel is None and asked.bias is None:
             return Gradients(features)

@@ -26,10 +26,6 @@ def as_matrix(kernel: Array, depth: int, target: Target) -> Array:
     return padded(kernel.T, round_up(kernel.shape[1], 8), depth)
 
 
-def rows_of(matrix: Array, classes: Array) -> Array:
-    return matrix.at[classes].get(mode="clip", wrap_negative_indices=False)
-
-
 def transposed(ref: Any, transpose: bool = True) -> Any:
     return ref.transpose((1, 0)) if transpose else ref
 

@@ -19,7 +19,7 @@ from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores import matmul
 from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import COLUMNS, ROWS, Matmul, Scratch
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix, rows_of
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix
 from jaxloss._core.backend import Target
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
@@ -31,12 +31,9 @@ class Wide(Storing):
     plan: Plan
     target: Target
     clusters: int
-    # That costs a copy, but `columns` needs it.
-    kernel_is_transposed: bool
-    columns = staticmethod(rows_of)
 
     def matrix(self, kernel: Array) -> Array:
-        if self.kernel_is_transposed:
+        if self.plan.is_transposed:
             return as_matrix(kernel, self.plan.depth, self.target)
         return padded(kernel, self.plan.depth, round_up(kernel.shape[1], TILE))
 
@@ -52,7 +49,7 @@ class Wide(Storing):
         return jax.jit(Wide._sweep, static_argnums=(0, 1))(self, epilogue, block, into)
 
     def _sweep(self, epilogue: Epilogue, block: Block, outputs: Swept) -> Swept:
-        product = Matmul(False, self.kernel_is_transposed, True, self.clusters)
+        product = Matmul(False, self.plan.is_transposed, True, self.clusters)
         starts, (_, _, depth, width, *_) = range(0, COLUMNS, TILE), self.plan
         # One warpgroup's slow branch would hold up the whole cluster, so one hit is compared.
         options: dict[str, Any] = {
@@ -101,7 +98,7 @@ class Wide(Storing):
     def _times_matrix(self, values: Array, matrix: Array, live: Array) -> Array:
         """It has few tiles and a long contraction, which is split to keep all clusters busy."""
         (examples, width), depth = values.shape, self.plan.depth
-        is_stacked, is_plain = depth % COLUMNS == 0, self.kernel_is_transposed
+        is_stacked, is_plain = depth % COLUMNS == 0, self.plan.is_transposed
         unit = COLUMNS if is_stacked else 2 * COLUMNS
 
         def tiles(count: Any) -> Any:
