@@ -11,6 +11,7 @@ import os
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
@@ -28,6 +29,7 @@ RANGES = {
     "gamma": (0.5, 2.5),
     "gamma_negative": (1.5, 3),
     "margin": (0.01, 0.1),
+    "bonus": (0.1, 1),
     "temperature": (0.7, 2),
     "beta": (0.2, 0.8),
     "alpha": (0.2, 0.8),
@@ -57,6 +59,19 @@ def _summed_sigmoid(x, y, **options):
     return reference.sigmoid(x, y, **options)[0].sum(-1), None
 
 
+def _with_a_bonus(logits, labels, bonus=0.1, **options):
+    def objective(stats, label):
+        return jnp.where(label >= 0, jnp.sin(stats["log_prob"]), jnp.nan) - bonus * stats["entropy"]
+
+    options["statistics"] = ("log_prob", "entropy")
+    return jaxloss.token_loss(objective, logits, labels, labels, **options)[0]
+
+
+def _bonus_definition(x, y, bonus=0.1):
+    stats = reference.statistics(x, y)[0]
+    return np.sin(stats["log_prob"]) - bonus * stats["entropy"], None
+
+
 BINARY, SMOOTHED = ("soft", "bool", "positives"), ("class_weights", "label_smoothing")
 # fmt: off
 LOSSES = {
@@ -69,6 +84,7 @@ LOSSES = {
     "linear": Loss(_sigmoid_of_a_layer, _summed_sigmoid, ("positives",), ("pos_weight",)),
     "integer": Loss(jaxloss.softmax_cross_entropy_with_integer_labels, reference.softmax_integer,
                     ("indices",), (*SMOOTHED, "z_loss")),
+    "token": Loss(_with_a_bonus, _bonus_definition, ("indices",), ("bonus",)),
     "softmax_focal": Loss(jaxloss.softmax_focal_loss, reference.softmax_focal, ("indices",),
                           ("gamma", "class_weights")),
     "softmax": Loss(jaxloss.softmax_cross_entropy, reference.softmax_dense, ("soft", "sparse"),
@@ -84,7 +100,16 @@ LOSSES = {
 }
 # fmt: on
 # The losses with the most paths come up more often.
-DRAWN = [*LOSSES, *["integer"] * 4, *["sigmoid"] * 2, "softmax", "linear", "clip", "siglip"]
+DRAWN = [
+    *LOSSES,
+    *["integer"] * 4,
+    *["sigmoid"] * 2,
+    "token",
+    "softmax",
+    "linear",
+    "clip",
+    "siglip",
+]
 
 
 class Call:

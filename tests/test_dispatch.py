@@ -13,6 +13,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from jaxloss._losses.sigmoid import SIGMOID
+from jaxloss._pipeline.internals import is_transposed
+from jaxloss._pipeline.loss import compute
 
 LARGE = (8192, 4096)
 KERNELS = ["sigmoid", "positives", "integer", "linear", "linear_integer"]
@@ -185,3 +188,20 @@ def test_a_cpu_and_a_loss_on_probabilities_have_no_kernel(pretend_gpu):
         with pytest.raises(ValueError, match=reason):
             forced = step(BY_NAME[name], implementation="mosaic_gpu")
             lowered(forced, *abstract(BY_NAME[name], LARGE), platform=platform)
+
+
+def test_an_operand_that_no_backend_knows_is_refused():
+    with pytest.raises(TypeError, match="has no operand wieghts"):
+        compute(SIGMOID, {}, logits=np.zeros(3), labels=np.ones(3), wieghts=np.ones(3))
+
+
+def test_a_tied_kernel_is_known_under_jit_and_grad():
+    seen = []
+
+    def total(embedding):
+        kernels = embedding, embedding.T, jax.lax.stop_gradient(embedding.T).astype(jnp.bfloat16)
+        seen.append([is_transposed(kernel) for kernel in kernels])
+        return embedding.sum()
+
+    jax.jit(jax.grad(total))(np.ones((2, 3), np.float32))
+    assert seen == [[False, True, True]]

@@ -20,6 +20,18 @@ X, Y, INDICES = np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32), np.ar
 POSITIVES, SPARSE = Positives(INDICES[:, None]), SparseLabels(INDICES[:, None], Y[:, :1])
 
 VALUE_ERRORS = {
+    "memory_limit is in bytes": lambda: integer(X, INDICES, memory_limit=1024),
+    "at least 1 MiB": lambda: jaxloss.clip_loss(X, X, scale=1, memory_limit=np.inf),
+    "objective must return one scalar for one token": lambda: jaxloss.token_loss(
+        lambda stats: stats["log_prob"] * Y[0], X, INDICES
+    ),
+    "per_token[0] must be a scalar or broadcast": lambda: jaxloss.token_loss(
+        lambda stats, old: old, X, INDICES, Y[0]
+    ),
+    "indices must be class indices in [0, 3) or -1": lambda: jaxloss.log_probs(X, [[3], [0]]),
+    "label_share must be in [0, 1]": lambda: jaxloss.distillation_loss(
+        X, Y, INDICES, label_share=2
+    ),
     "reduction must be one of 'none', 'sum', 'mean', 'batchmean'": lambda: sigmoid(
         X, Y, reduction="avg"
     ),
@@ -124,6 +136,8 @@ VALUE_ERRORS = {
     "axis_name is 'model', but": lambda: sigmoid(0.0, 1, axis_name="model"),
 }
 TYPE_ERRORS = {
+    "memory_limit must be a number of bytes": lambda: integer(X, INDICES, memory_limit="1G"),
+    "objective must be a function": lambda: jaxloss.token_loss(X, INDICES, INDICES),
     "has dtype float16, which is too coarse": lambda: integer(X, np.float16(INDICES)),
     "sigmoid_binary_cross_entropy() got an unexpected keyword argument 'reduce'. Did you mean "
     "'reduction'?": lambda: sigmoid(X, Y, reduce="mean"),

@@ -241,30 +241,32 @@ def head(request):
 
 @pytest.fixture(scope="module")
 def exact(head):
-    """In float64: the log-probabilities, and the mean loss's two gradients."""
+    """In float64: the log-probabilities, and each statistic's slopes in both factors."""
     features, embedding = (part.astype(np.float64) for part in head[:2])
     at_labels = np.arange(len(features)), head[2]
     logits = features @ embedding.T
     logits -= logits.max(-1, keepdims=True)
     log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    slopes = np.exp(log_probs)
-    slopes[at_labels] -= 1
-    slopes /= len(features)
-    return log_probs[at_labels], slopes @ embedding, slopes.T @ features
+    p = np.exp(log_probs)
+    slopes = {"log_prob": -p, "entropy": p * ((p * log_probs).sum(-1, keepdims=True) - log_probs)}
+    slopes["log_prob"][at_labels] += 1
+    return log_probs[at_labels], {k: (v @ embedding, v.T @ features) for k, v in slopes.items()}
 
 
 @pytest.mark.parametrize(
     "path", ["xla", "xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
-def test_accuracy_on_a_trained_head(head, exact, implementation):
+@pytest.mark.parametrize("name", ["log_prob", "entropy"])
+def test_accuracy_on_a_trained_head(name, head, exact, implementation):
     """Unlike random logits, GPT-2's lie far from 0, and a few of its features are huge."""
 
     def loss(features, embedding, labels):
-        return jaxloss.softmax_cross_entropy_with_integer_labels(
+        return jaxloss.token_loss(
+            lambda stats: stats[name],
             jaxloss.LinearLogits(features, embedding.T),
             labels,
-            reduction="mean",
-            statistics=("log_prob",),
+            reduction="sum",
+            statistics=("log_prob", name),
             implementation=implementation,
         )
 
@@ -272,7 +274,7 @@ def test_accuracy_on_a_trained_head(head, exact, implementation):
     log_prob_error = np.abs(np.asarray(statistics["log_prob"], np.float64) - exact[0]).max()
     features_error, embedding_error = (
         np.linalg.norm(np.asarray(found, np.float64) - expected) / np.linalg.norm(expected)
-        for found, expected in zip(gradients, exact[1:], strict=True)
+        for found, expected in zip(gradients, exact[1][name], strict=True)
     )
     print(f"{log_prob_error=:.2e} {features_error=:.3%} {embedding_error=:.3%}")
     assert log_prob_error < 1e-3

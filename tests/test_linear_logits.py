@@ -87,12 +87,14 @@ CASES = [
     Case("integer_smooth_z", (70, 200, 130), ("scalar_bias", "class_weights"), "none"),
     Case("integer", (70, 450, 333), ("bias", "scale", "softcap", "weights")),
     Case("integer_smooth_z", (40, 300, 200), ("where", "scale"), "none"),
+    Case("integer", (9, 384, 320), ("bias",)),
     Case("positives", (70, 100, 333), ("bias", "scale", "weights", "pos_weight"), "sum"),
     Case("focal_positives", (40, 450, 200), ("scalar_bias", "softcap", "where")),
     Case("softmax_smooth", (5, 9, 301), ("bias", "softcap", "class_weights", "where")),
     Case("integer", (3001, 128, 50257), ("where",), gpu_only=True),
     Case("integer_smooth_z", (1100, 256, 9001), ("bias", "weights"), gpu_only=True),
     Case("integer", (3001, 768, 20011), ("where", "bias"), gpu_only=True),
+    Case("integer", (500, 1024, 34048), ("where",), "none", gpu_only=True),
     Case("integer", (2048, 640, 8192), (), "none", gpu_only=True),
     Case("integer_smooth_z", (1100, 1024, 9001), ("softcap",), gpu_only=True),
     Case("positives", (777, 128, 5003), ("bias", "pos_weight"), gpu_only=True),
@@ -119,7 +121,7 @@ def test_value_and_gradients(case, path, implementation):
     assert_gradients_close(found[1], gradients, layer)
 
 
-@pytest.mark.parametrize("case", [CASES[1], CASES[4], CASES[6]], ids=str)
+@pytest.mark.parametrize("case", [CASES[1], CASES[4], CASES[7]], ids=str)
 def test_lowers_for_cuda(case, pretend_gpu):
     arguments = case.draw()
     traced = case.step("mosaic_gpu").trace(*arguments, case.expected(*arguments)[1])
@@ -214,7 +216,7 @@ def test_small_gradients_add_up(head, path, implementation):
         ([0, 0], [0, np.inf], np.inf, [-1, 1]),
         ([0, 0], [np.inf, 0], 0, [0, 0]),
     ],
-    ids=["hopeless", "confident", "impossible", "outweighed", "certain"],
+    ids=["far behind", "confident", "impossible", "outweighed", "certain"],
 )
 def test_extreme_logits(kernel, bias, loss, slopes, head, implementation):
     def term(kernel, bias):

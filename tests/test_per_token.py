@@ -255,3 +255,21 @@ def test_all_statistics_share_one_backward_pass(loss, moving, matmuls):
     text = jax.jit(step).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).as_text()
     # A sweep is written twice, and its second run has work only if a label is very unlikely.
     assert text.count("stablehlo.dot_general") - text.count("stablehlo.case") == matmuls
+
+
+def test_log_probs_with_split_examples_and_classes(small_blocks):
+    layer, _ = draw(9, 8, 152)
+    features, kernel = np.float32(layer["features"][:8]), np.float32(layer["kernel"])
+    mesh = jax.make_mesh((2, 4), ("data", "model"), devices=jax.devices("cpu"))
+
+    def total(features, kernel):
+        return (jaxloss.log_probs(LinearLogits(features, kernel), INDICES[:8]) ** 2).sum()
+
+    with jax.set_mesh(mesh):
+        split = jax.device_put((features, kernel), (jax.P("data"), jax.P(None, "model")))
+        value, gradient = jax.jit(jax.value_and_grad(total, 1))(*split)
+    log_p = log_softmax(wide(features) @ kernel, -1)
+    listed = (INDICES[:8] >= 0) * np.take_along_axis(log_p, INDICES[:8], -1)
+    slopes = reference.spread(INDICES[:8], listed, 152) - listed.sum(1)[:, None] * np.exp(log_p)
+    assert_close(value, (listed**2).sum())
+    assert_close(gradient, 2 * features.T @ slopes, 1e-4)

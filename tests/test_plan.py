@@ -72,6 +72,18 @@ def test_shallow_features_store_no_logits_unless_they_need_a_pass():
     assert not plan.on_tensor_cores(dataclasses.replace(shallow, has_pass=True)).is_narrow
 
 
+def test_a_kernel_is_copied_only_if_that_costs_less_than_gathering_its_columns():
+    def is_transposed(**changes):
+        return plan.on_tensor_cores(dataclasses.replace(QWEN, **changes)).is_transposed
+
+    assert is_transposed()
+    assert not is_transposed(examples=256)
+    assert not is_transposed(kernel_gradient=0)
+    assert is_transposed(examples=256, slots=32)
+    assert is_transposed(examples=256, kernel_is_transposed=True)
+    assert is_transposed(examples=256, classes=50257)
+
+
 def test_only_independent_classes_are_cut_into_chunks():
     many = Problem(128, 768, 2812281, LIMIT, stored=2, kernel_gradient=2)
     for planner in (plan.on_tensor_cores, plan.in_dense_blocks):
