@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+# The options of the jobs in `use_jobs`, which every library must share.
+BONUS, CAP, SEQUENCE, SMOOTHING, TOP = 0.01, 30.0, 512, 0.1, 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:

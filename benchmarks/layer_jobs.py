@@ -93,7 +93,6 @@ def _head_variants(shape: tuple[int, int, int]) -> list[Job]:
             "per-token cotangents",
             lambda h, w, y, u: (u * _integer(LinearLogits(h, w), y)).mean(),
             (*arrays, Input("uniform", (tokens,), F32)),
-            matmuls=lambda h, w, *_: (jax_peers.three_matmuls(h, w), (2 * h) @ w),
         ),
         variant("soft-cap", partial(language_model, softcap=30.0)),
         variant(

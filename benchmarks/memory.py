@@ -10,35 +10,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-import jaxloss
-from benchmarks import h100, inputs, layer_jobs
+from benchmarks import h100, inputs, layer_jobs, use_jobs
 from benchmarks.job import size
 
 MIB = 2**20
 BLOCK_BYTES, COPIES_OF_FEATURES = 1280 * MIB, 4
-
-
-def of_terms(
-    function: Callable, features: Array, kernel: Array, labels: Array, **options: Any
-) -> Array:
-    """Each token has its own cotangent. No token is masked."""
-    logits = jaxloss.LinearLogits(features, kernel)
-    return function(jaxloss.softmax_cross_entropy_with_integer_labels(logits, labels, **options))
+SHAPES = [(16384, 768, 50257), (8192, 4096, 128256), (8192, 128, 500000), (8192, 1024, 1310720)]
 
 
 # name: (the loss, its inputs for a shape)
 STEPS: dict[str, tuple[Callable, Callable]] = {
     "head": (layer_jobs.language_model, inputs.head),
     "tied": (layer_jobs.tied, inputs.tied_head),
-    # In the first, the gradients need not wait for the value. In DPO and GRPO they must.
-    "mean of the terms": (partial(of_terms, jnp.mean), inputs.head),
-    "policy": (partial(of_terms, lambda terms: jnp.exp(-terms).mean()), inputs.head),
-    "capped and smoothed": (
-        partial(layer_jobs.language_model, softcap=30.0, label_smoothing=0.1),
-        inputs.head,
-    ),
+    # In the first, the gradients need not wait for the value. In the second they must.
+    "mean of the terms": (use_jobs.mean_of_terms, inputs.head),
+    "policy and entropy": (use_jobs.bonus, inputs.head),
+    "capped and smoothed": (use_jobs.smoothed, inputs.head),
     "sigmoid": (layer_jobs.linear, partial(inputs.layer, dtype=jnp.bfloat16)),
 }
 
@@ -52,7 +40,7 @@ def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:
 
 def main() -> None:
     (device,), too_large = h100.devices(1), []
-    for shape, name, path in itertools.product(layer_jobs.HEADS, STEPS, (None, "xla")):
+    for shape, name, path in itertools.product(SHAPES, STEPS, (None, "xla")):
         (examples, depth, classes), (loss, specs) = shape, STEPS[name]
         used = temporary_bytes(partial(loss, implementation=path), specs(*shape), device)
         bound = BLOCK_BYTES + 4 * depth * (classes + COPIES_OF_FEATURES * examples)

@@ -32,6 +32,13 @@ def main() -> None:
     ) -> jax.Array:
         return integer(jaxloss.LinearLogits(features, kernel), labels, ignore_index=-1, **options)
 
+    def entropy(
+        features: np.ndarray, kernel: np.ndarray, labels: np.ndarray, **options: str
+    ) -> jax.Array:
+        logits = jaxloss.LinearLogits(features, kernel, softcap=30.0)
+        more = {"statistics": ("entropy",), "ignore_index": -1} | options
+        return jaxloss.token_loss(lambda stats: stats["entropy"], logits, labels, **more)[0]
+
     launches = {
         "elementwise": (
             partial(sigmoid, pos_weight=floats(9001), where=floats(3, 9001) > 0.2),
@@ -62,6 +69,14 @@ def main() -> None:
         ),
         "wide linear softmax": (
             head,
+            (floats(129, 300), floats(300, 333), last_classes(43, 333).ravel()),
+        ),
+        "wide linear softmax, kernel as it lies": (
+            head,
+            (floats(9, 384), floats(384, 320), last_classes(3, 320).ravel()),
+        ),
+        "wide linear entropy under a cap": (
+            entropy,
             (floats(129, 300), floats(300, 333), last_classes(43, 333).ravel()),
         ),
         "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),

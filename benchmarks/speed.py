@@ -8,13 +8,14 @@ import os
 import re
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import serialize_executable
 
 from benchmarks import dense_jobs, inputs, layer_jobs, report, spelling_jobs, timing, use_jobs
 from benchmarks.job import Job, Result
@@ -31,6 +32,12 @@ COPY_BYTES = 2**31
 type Results = dict[str, dict[str, Result]]
 
 
+class Compiled(NamedTuple):
+    serialised: tuple
+    temporary_bytes: int
+    seconds: float
+
+
 def chosen(table: str, pattern: str) -> list[Job]:
     return [job for job in TABLES[table]() if re.search(pattern, job.name)]
 
@@ -40,44 +47,44 @@ def _norm(array: jax.Array) -> jax.Array:
     return jnp.linalg.norm(array.astype(jnp.float32).ravel())
 
 
-def compile_jax(job: Job, name: str, pool: ThreadPoolExecutor) -> Future | None:
+def compile_jax(table: str, title: str, name: str) -> Compiled | None:
+    """One library's step for the job of this `title`."""
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # Many processes share the GPU.
+    job = next(job for job in TABLES[table]() if job.name == title)
     forced = partial(job.ours, implementation="xla") if job.also_xla else None
-    functions = {
-        "jaxloss": job.ours,
-        "XLA path": forced,
-        "Optax": job.optax,
-        "matmuls": job.matmuls,
-    }
-    if (function := (functions | job.others).get(name)) is None:
+    ours = {"jaxloss": job.ours, "XLA path": forced, "matmuls": job.matmuls}
+    if (function := (ours | {"Optax": job.optax} | job.others).get(name)) is None:
         return None
+    jax.devices()
+    start = time.perf_counter()
     types = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in job.inputs]
     if name != "matmuls" and job.moving:
         has_aux = isinstance(jax.eval_shape(function, *types), tuple)
         function = jax.value_and_grad(function, range(job.moving), has_aux)
-    return pool.submit(jax.jit(function).lower(*types).compile)
+    step = jax.jit(function).lower(*types).compile()
+    seconds, size = time.perf_counter() - start, step.memory_analysis().temp_size_in_bytes
+    return Compiled(serialize_executable.serialize(step), size, seconds)
 
 
 def run_jax(table: str, pattern: str) -> tuple[Results, float]:
     """Compiles everything before it times anything. Also gives the first job's compile time."""
     jobs, names = chosen(table, pattern), ["jaxloss", "XLA path", "Optax", "tokamax", "matmuls"]
-    jax.devices()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        start = time.perf_counter()
-        first = compile_jax(jobs[0], "jaxloss", pool)
-        first.result()
-        first_call = time.perf_counter() - start
-        pending = [{"jaxloss": first} | {k: compile_jax(jobs[0], k, pool) for k in names[1:]}]
-        pending += [{name: compile_jax(job, name, pool) for name in names} for job in jobs[1:]]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        first_call = pool.submit(compile_jax, table, jobs[0].name, "jaxloss").result().seconds
+        pending = [{k: pool.submit(compile_jax, table, job.name, k) for k in names} for job in jobs]
+    importlib.import_module("jax.experimental.mosaic.gpu")  # A loaded kernel needs its runtime.
     results = {}
     for job, futures in zip(jobs, pending, strict=True):
-        steps, arrays = {k: v.result() for k, v in futures.items() if v}, inputs.draw(job.inputs)
-        calls = {name: partial(step, *arrays) for name, step in steps.items()}
+        steps = {name: step for name, future in futures.items() if (step := future.result())}
+        arrays, load = inputs.draw(job.inputs), serialize_executable.deserialize_and_load
+        calls = {name: partial(load(*step.serialised), *arrays) for name, step in steps.items()}
         checks = {
             k: [float(_norm(x)) for x in jax.tree.leaves(call())[:2]] for k, call in calls.items()
         }
         times = job.microseconds(calls, jax.block_until_ready)
-        sizes = {name: step.memory_analysis().temp_size_in_bytes for name, step in steps.items()}
-        results[job.name] = {name: Result(times[name], sizes[name], checks[name]) for name in steps}
+        results[job.name] = {
+            k: Result(times[k], steps[k].temporary_bytes, checks[k]) for k in steps
+        }
         print(job.name, {name: round(value) for name, value in times.items()}, flush=True)
     return results, first_call
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import inputs
+from benchmarks.inputs import BONUS, CAP, SEQUENCE, SMOOTHING, TOP
 from benchmarks.job import Job, Result
 
 
@@ -69,18 +70,38 @@ def sparse(x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     return (values * (x.float().logsumexp(-1, keepdim=True) - listed)).sum(-1).mean()
 
 
-def _old_and_advantage(labels: Tensor) -> tuple[Tensor, Tensor]:
-    return -16 + 3 * labels.float().cos(), 0.5 + labels.float().sin()
+def _advantages(labels: Tensor) -> Tensor:
+    return 0.5 + (torch.arange(len(labels), device=labels.device) // SEQUENCE).sin()
 
 
-def policy_and_entropy(h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
-    log_p, (old, advantage) = (h @ w.T).float().log_softmax(-1), _old_and_advantage(labels)
-    ratio = ((log_p.gather(-1, labels.clamp(min=0)[:, None])[:, 0] - old) / 20).exp()
-    gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-    terms = 0.01 * (log_p.exp() * log_p).sum(-1) - gain
+def policy(h: Tensor, w: Tensor, labels: Tensor, bonus: float = 0) -> Tensor:
+    log_p, advantage = (h @ w.T).float().log_softmax(-1), _advantages(labels)
+    own = log_p.gather(-1, labels.clamp(min=0)[:, None])[:, 0]
+    ratio = (own - own.detach()).exp()
+    terms = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    if bonus:
+        terms = terms + bonus * (log_p.exp() * log_p).sum(-1)
     return torch.where(labels >= 0, terms, 0).sum() / (labels >= 0).sum()
 
 
+def smoothed_head(h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+    logits = CAP * ((h @ w.T).float() / CAP).tanh()
+    return functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING)
+
+
+def top_k_head(h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+    indices = (labels[:, None] + 97 * torch.arange(TOP, device=labels.device)) % len(w)
+    return sparse(h @ w.T, indices, h.new_full((), 1 / TOP))
+
+
+# These take a layer's weight as PyTorch keeps it: [C, D].
+HEADS: dict[str, Callable[..., Tensor]] = {
+    "head": lambda h, w, labels: functional.cross_entropy((h @ w.T).float(), labels),
+    "policy": policy,
+    "policy_and_entropy": partial(policy, bonus=BONUS),
+    "smoothed_head": smoothed_head,
+    "top_k_head": top_k_head,
+}
 MEANS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": sigmoid,
     "positives": positives,
@@ -97,8 +118,7 @@ MEANS: dict[str, Callable[..., Tensor]] = {
     "softmax_focal": softmax_focal,
     "asymmetric": asymmetric,
     "sparse": sparse,
-    "policy_and_entropy": policy_and_entropy,
-    "head": lambda h, w, labels: functional.cross_entropy((h @ w.T).float(), labels),
+    **HEADS,
 }
 
 
@@ -114,6 +134,7 @@ def _contenders(name: str, tensors: list[Tensor]) -> list[tuple[str, Callable[..
         found.append(("Cut Cross-Entropy", partial(linear_cross_entropy, filter_eps=None)))
     if not importlib.util.find_spec("liger_kernel"):
         return found
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
     from liger_kernel.transformers.cross_entropy import LigerCrossEntropyLoss
     from liger_kernel.transformers.jsd import LigerJSD
@@ -143,8 +164,14 @@ def _contenders(name: str, tensors: list[Tensor]) -> list[tuple[str, Callable[..
     def js(*logits: Tensor) -> Tensor:
         return LigerJSD()(*(functional.log_softmax(x.float(), -1) for x in logits))
 
+    def grpo(h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+        tokens, advantages = labels.view(-1, SEQUENCE), _advantages(labels)[::SEQUENCE]
+        options = {"use_ref_model": False, "chunk_size": len(tokens), "loss_type": "bnpo"}
+        loss = LigerFusedLinearGRPOLoss(beta=0.0, **options)
+        return loss(h.view(*tokens.shape, -1), w, tokens, torch.ones_like(tokens), advantages)[0]
+
     # Last, because Liger's cross-entropy overwrites the logits.
-    liger = {"integer": [LigerCrossEntropyLoss()], "softmax_js": [js]}
+    liger = {"integer": [LigerCrossEntropyLoss()], "softmax_js": [js], "policy": [grpo]}
     liger["head"] = [partial(in_chunks, count) for count in (1, 2, 4, 8)]
     return found + [("Liger", function) for function in liger.get(name, [])]
 
@@ -154,7 +181,7 @@ def measure(job: Job) -> dict[str, Result]:
         return {}
     tensors = [torch.from_dlpack(array).clone() for array in inputs.draw(job.inputs)]
     tensors = [t.long() if t.dtype == torch.int32 else t for t in tensors]
-    if job.torch in ("head", "policy_and_entropy"):  # PyTorch keeps a layer's weight as [C, D].
+    if job.torch in HEADS:
         tensors[1] = tensors[1].T.contiguous()
     moving = [t.requires_grad_() for t in tensors[: job.moving]]
     on_gpu = tensors[0].is_cuda

@@ -109,3 +109,12 @@ def test_distillation():
     terms, slopes = reference.softmax_kl(student, wide(arrays[2]) @ wide(arrays[3]), 2.0)
     assert_close(value, 2.0**2 * np.average(terms, weights=mask))
     assert_close(gradient, chain(2.0**2 * mask[..., None] * slopes / mask.sum())["kernel"])
+
+
+def test_the_policy_loss():
+    logits, tokens = np.float32([[[2, 0, -1], [0, 1, 3], [np.nan] * 3]]), np.array([[0, 1, -100]])
+    old, advantages = np.float32([[-1, -2.2, np.nan]]), np.float32([2])
+    loss, _ = names_of("linear-logits.md")["policy_loss"](logits, tokens, old, advantages)
+    stats = reference.statistics(wide(logits[0, :2]), tokens[0, :2])[0]
+    ratios = 1.2, np.exp(stats["log_prob"][1] + 2.2)
+    assert_close(loss, -2 * np.mean(ratios) - 0.01 * stats["entropy"].mean())

@@ -151,20 +151,24 @@ def test_dpo(recipes, tokens):
 
 @each_batch
 def test_grpo(recipes, tokens):
-    real = is_real(tokens)
-    log_probs = [with_junk(0.3 * normal(3, 4, seed=seed) - 2, real) for seed in range(3)]
+    real, hidden = is_real(tokens), states_for(tokens)
+    others = [with_junk(0.3 * normal(3, 4, seed=seed), real) for seed in (1, 2)]
+    for other in others:
+        other[real] += answers(hidden, EMBEDDING, tokens)[0]
     advantages = with_junk(np.array([-0.5, -0.7, 1.5]), real.any(-1))
 
-    def expected(new, old, base, advantages):
-        new, old, base = np.exp([new[real], old[real], base[real]])
-        advantage, ratio = advantages[np.nonzero(real)[0]], new / old
-        clipped = ratio.clip(0.8, 1.2)
-        gain = np.minimum(ratio * advantage, clipped * advantage)
+    def ours(hidden, embedding, *per_token):
+        return recipes.grpo_loss(hidden, vocabulary(embedding, tokens), tokens, *per_token)
+
+    def expected(hidden, embedding, old, base, advantages):
+        new, rows = answers(hidden, embedding, tokens)
+        new, old, base = np.exp([new, old[real], base[real]])
+        advantage, ratio = advantages[rows], new / old
+        gain = np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
         assert not real.any() or 0 < (gain != ratio * advantage).sum() < len(ratio)
         return mean(0.04 * (base / new - np.log(base / new) - 1) - gain)
 
-    ours = partial(recipes.grpo_loss, tokens=jnp.array(tokens))
-    assert_agree(ours, expected, *log_probs, advantages)
+    assert_agree(ours, expected, hidden, EMBEDDING, *others, advantages)
 
 
 @pytest.mark.parametrize(
@@ -177,14 +181,16 @@ def test_grpo(recipes, tokens):
     ids=["padding", "no penalty", "clipped"],
 )
 def test_grpo_where_exp_overflows(recipes, log_probs, old, base, last, beta, value, gradient):
-    step = jax.value_and_grad(recipes.grpo_loss)
-    arrays = *np.float32([[log_probs], [old], [base]]), jnp.ones(1), jnp.array([[0, 1, last]])
-    for found in step(*arrays, beta=beta), jax.jit(step)(*arrays, beta=beta):
-        assert_close(found[0], value)
-        assert_close(found[1], [gradient])
+    """Class 1 has the logit `hidden` and class 0 has 0. `gradient` is in the log-probabilities."""
+    miss = -np.expm1(np.minimum([*log_probs, -1], -1e-9))
+    hidden = (np.array([*log_probs, -1]) - np.log(miss))[None, :, None]
+    arrays = hidden, np.float32([[0], [1]]), np.array([[0, 1, last]]), *np.float32([[old], [base]])
+    found = jax.jit(jax.value_and_grad(recipes.grpo_loss))(*arrays, np.ones(1), beta=beta)
+    assert_close(found[0], value)
+    assert_close(found[1].ravel(), miss * [*gradient, 0])
 
 
-@pytest.mark.parametrize(
+each_top_k = pytest.mark.parametrize(
     "indices",
     [
         np.array([[[6, 0, 2], [3, 1, -1]], [[5, -1, -1], [-1, -1, -1]], np.full((2, 3), -1)]),
@@ -193,6 +199,9 @@ def test_grpo_where_exp_overflows(recipes, log_probs, old, base, last, beta, val
     ],
     ids=["padded", "empty", "uint8"],
 )
+
+
+@each_top_k
 def test_top_k_distillation(recipes, indices):
     stored = indices >= 0
 
@@ -213,6 +222,29 @@ def test_top_k_distillation(recipes, indices):
         normal(2, 256 if indices.dtype == np.uint8 else 7),
         with_junk(normal(3, 2, 3), stored),
         np.array(2.0),
+    )
+
+
+@each_top_k
+def test_reverse_kl(recipes, indices):
+    stored = indices >= 0
+
+    def expected(hidden, kernel, top_log_probs):
+        terms = []
+        for token in zip(*np.nonzero(stored.any(-1)), strict=True):
+            sides = softmax(hidden[token] @ kernel)[indices[token]], np.exp(top_log_probs[token])
+            q, p = ([*side[stored[token]], 1 - side[stored[token]].sum()] for side in sides)
+            terms.append(xlogy(q, np.divide(q, p)).sum())
+        return mean(terms)
+
+    assert_agree(
+        lambda hidden, kernel, top: recipes.reverse_kl_loss(
+            hidden, kernel, jnp.array(indices), top
+        ),
+        expected,
+        with_junk(normal(3, 2, 2), stored.any(-1)),
+        normal(2, 256 if indices.dtype == np.uint8 else 7),
+        with_junk(log_softmax(normal(3, 2, 5), -1)[..., :3], stored),
     )
 
 
