@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Unpack, get_args
 
 import jax
@@ -98,13 +99,8 @@ def token_loss(
         constants = {f"constant {i}": value for i, value in enumerate(traced.consts)}
         if traced not in _FORMULAS:
             _FORMULAS[traced] = _token_formula(traced, sorted(stats), [*arrays], [*constants])
-    named: dict[str, Any] = {
-        "logits": logits,
-        "labels": labels,
-        "statistics": names,
-        "where": where,
-    }
-    named |= {"ignore_index": ignore_index, "axis_name": axis_name}
+    named: dict[str, Any] = {"logits": logits, "labels": labels, "statistics": names}
+    named |= {"where": where, "ignore_index": ignore_index, "axis_name": axis_name}
     return compute(_FORMULAS[traced], options, **named, **arrays, **constants)
 
 
@@ -119,51 +115,36 @@ def _in_its_kind(name: str, value: Input) -> Array:
 def _token_formula(
     traced: Any, stats: list[str], per_token: list[str], constants: list[str]
 ) -> Formula:
-    def opened(*inputs: Array) -> Array:
-        return jax.core.eval_jaxpr(
-            traced.jaxpr, inputs[: len(constants)], *inputs[len(constants) :]
-        )[0]
-
+    """`traced` is the objective's closed jaxpr, and the lists name its inputs."""
     # The formula outlives this call, so it must not hold the tracers among the constants.
-    types = [
-        jax.ShapeDtypeStruct(t.shape, t.dtype)
-        for t in (*map(jax.typeof, traced.consts), *traced.in_avals)
-    ]
-    jaxpr = jax.make_jaxpr(opened)(*types).jaxpr
+    count, avals = len(constants), (*map(jax.typeof, traced.consts), *traced.in_avals)
+    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    opened = jax.make_jaxpr(lambda *x: jax.core.eval_jaxpr(traced.jaxpr, x[:count], *x[count:]))
+    jaxpr = opened(*types).jaxpr
+    # A statistic that is only logged must not cost the backward pass anything.
     read = {id(v) for equation in jaxpr.eqns for v in equation.invars} | {id(jaxpr.outvars[0])}
-    floats = [
-        k
-        for k, v in zip(stats, jaxpr.invars[len(constants) :], strict=False)
-        if id(v) in read and k != "prediction"
-    ]
+    inputs = zip(stats, jaxpr.invars[count:], strict=False)
+    floats = [name for name, variable in inputs if id(variable) in read and name != "prediction"]
+    names = [*constants, *stats, *per_token]
 
-    def of_one_token(*inputs: Array) -> Array:
+    # The first argument only gives the tokens' shape.
+    @partial(jnp.vectorize, signature=",".join(f"(n{i})" for i in range(len(names) + 1)) + "->(n0)")
+    def of_tokens(like: Array, *inputs: Array) -> Array:
         shaped = (x.reshape(t.shape).astype(t.dtype) for x, t in zip(inputs, types, strict=True))
-        return jax.core.eval_jaxpr(jaxpr, [], *shaped)[0][None]
+        return jax.core.eval_jaxpr(jaxpr, [], *shaped)[0].astype(like.dtype) + jnp.zeros_like(like)
 
     def objective(softmax: Softmax, **operands: Array) -> tuple[Array, Slopes]:
+        given = operands | {name: softmax.statistic(name) for name in stats}
+
         def terms(varied: dict[str, Array]) -> Array:
-            inputs = [
-                (found | varied | operands)[name] for name in (*constants, *stats, *per_token)
-            ]
-            signature = ",".join(f"(n{i})" for i in range(len(inputs))) + "->(one)"
-            mapped = (
-                jnp.vectorize(of_one_token, signature=signature)(*inputs)
-                if inputs
-                else of_one_token()
-            )
-            return mapped.astype(softmax.rest.dtype) + jnp.zeros_like(softmax.rest)
+            return of_tokens(softmax.rest, *((given | varied)[name] for name in names))
 
-        found = {name: softmax.statistic(name) for name in stats}
-        value, pull_back = jax.vjp(terms, {name: found[name] for name in floats})
-        (slopes,) = pull_back(jnp.ones_like(value))
-        return value, Slopes(
-            slopes.get("log_prob", 0.0), slopes.get("logsumexp", 0.0), slopes.get("entropy")
-        )
+        value, pull_back = jax.vjp(terms, {name: given[name] for name in floats})
+        (of,) = pull_back(jnp.ones_like(value))
+        return value, Slopes(of.get("log_prob", 0.0), of.get("logsumexp", 0.0), of.get("entropy"))
 
-    operands = dict.fromkeys(per_token, Operand(Role.TERM)) | dict.fromkeys(
-        constants, Operand(Role.CONSTANT)
-    )
+    roles = dict.fromkeys(per_token, Role.TERM) | dict.fromkeys(constants, Role.CONSTANT)
+    operands = {name: Operand(role) for name, role in roles.items()}
     return one_label_formula(
         objective, operands, has_entropy_slope="entropy" in floats, has_kernel=False
     )

@@ -123,10 +123,8 @@ def cross_entropy(
     loss = loss if values is None else loss.sum(-1, keepdims=True)
     if label_smoothing is not None:
         uniform, slopes = required(softmax.uniform), slopes._replace(uniform=label_smoothing)
-        loss += (
-            times(label_smoothing, uniform.gap)
-            + times(label_smoothing, uniform.weight) * softmax.log_total
-        )
+        mass = times(label_smoothing, uniform.weight)
+        loss += times(label_smoothing, uniform.gap) + mass * softmax.log_total
     if z_loss is not None:
         logsumexp = softmax.shift + softmax.log_total
         loss += times(z_loss, logsumexp * logsumexp)

@@ -56,11 +56,8 @@ def _jaxloss(request: Request, arrays: dict[str, Any]) -> tuple[Any, validity.Fi
     loss, statistics, findings = sharding.on_each_shard(on_one_device, request, job, operands)
     result: Any = loss.squeeze(job.sum_axes)
     if "statistics" in dict(job.settings):
-        lists = {"log_probs"}
-        result = (
-            result,
-            {k: v if k in lists else v.squeeze(job.class_axis) for k, v in statistics.items()},
-        )
+        single = {k: v.squeeze(job.class_axis) for k, v in statistics.items() if k != "log_probs"}
+        result = result, statistics | single
     return result, findings, validity.any_invalid(findings)
 
 

@@ -8,7 +8,7 @@ The sweep has stored E c, in half precision. Each term then costs as little as i
 
     alpha    is one factor for each example, and touches only the matmuls' small sides.
     scatter  replaces a few stored values, with exact ones: a listed class may nearly cancel.
-    gamma    is a matrix of rank 1, which `softmax.py` takes off the layer's gradients.
+    gamma    is a matrix of rank 1, which `smoothing.py` takes off the layer's gradients.
     beta     takes one pass over the block, which reads `drop` from log E. Its rounding would
              swamp the peak's small gradient, so the peak is replaced as a listed class is.
 
@@ -66,12 +66,8 @@ def logits_gradient(
         entries, gamma = entries - times(gamma, at(class_weights, local)), None
     entries = jnp.where(is_used, entries * cap_slope(logits, softcap), 0.0)
     if dz.beta is not None or is_apart:
-        factor = keep.astype(entries.dtype)
-        return (
-            _applied(dz, required(stored), class_weights),
-            Factored(factor, local, entries),
-            gamma,
-        )
+        stored = _applied(dz, required(stored), class_weights)
+        return stored, Factored(keep.astype(entries.dtype), local, entries), gamma
     # The entries are stored relative to the factor, which therefore must not vanish.
     floor = jnp.abs(entries).max(1, keepdims=True) * 2.0**-20 / softmax.total
     factor = jnp.where(jnp.abs(dz.alpha) < floor, floor, dz.alpha)

@@ -169,9 +169,7 @@ def in_chunks(
         if classes % size:
             is_new = jnp.arange(size, dtype=start.dtype) >= first - start
             is_new = is_new.reshape(*[1] * (len(job.shape(operands)) - 1), size)
-            part[Key.CLASS_MASK] = (
-                is_new & part[Key.CLASS_MASK] if Key.CLASS_MASK in part else is_new
-            )
+            part[Key.CLASS_MASK] = is_new & part.get(Key.CLASS_MASK, True)
         found = {k: v.astype(dtypes[k]) for k, v in evaluate(job, part, dtypes).items()}
         write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=-1)
         return {

@@ -59,9 +59,7 @@ class Exponentials:
             gap, weights = inputs.shift - logits, inputs.class_weights
             gap = unmasked(gap if weights is None else times(weights, gap), 0.0)
         slope = cap_slope(logits, tile.vectors.softcap)
-        stored = (
-            Stored(others, jnp.asarray(slope)) if self.stores_cap_slopes else Stored(others * slope)
-        )
+        stored = Stored(others, slope) if self.stores_cap_slopes else Stored(others * slope)
         return stored, Sums(total=others, peak=counted, gap=gap)
 
 
@@ -138,7 +136,7 @@ def sweep(
 
 
 def summaries(forward: Forward, listed: Listed, uniform: Uniform | None) -> Softmax:
-    """With class weights of 1. `uniform` lacks its `gap`."""
+    """With class weights of 1."""
     totals, highest = forward.sums, -lowest(forward.shift.dtype)
     # The highest number stands for an infinite logit, because the sweep has no time for inf - inf.
     is_infinite, t = forward.shift == highest, listed.logits - forward.shift
@@ -151,7 +149,7 @@ def summaries(forward: Forward, listed: Listed, uniform: Uniform | None) -> Soft
         jnp.exp(anchor),
         totals.total,
         None if totals.drop is None else _entropy(totals, totals.peak - forward.shift, anchor),
-        uniform and uniform._replace(gap=uniform.share * totals.gap),
+        uniform,
         totals.prediction,
     )
 

@@ -101,10 +101,8 @@ def on_tensor_cores(problem: Problem) -> Plan:
         depth, unit, class_unit, each = round_up(problem.depth, TILE), TILE, TILE, 8 / TILE**2
     else:  # The bias's gradient is that of a kernel of depth 1. The sums take 0.1 byte a logit.
         depth, unit = round_up(problem.depth, WIDE_DEPTH), _wide_unit(problem.depth)
-        class_unit, each = (
-            _wide_unit(1) if problem.has_bias_gradient else unit,
-            problem.stored + 0.1,
-        )
+        class_unit = _wide_unit(1) if problem.has_bias_gradient else unit
+        each = problem.stored + 0.1
     examples = round_up(problem.examples, unit)
     most = budget / (each * min(examples, MAX_ROWS))
     if most < problem.classes or not problem.kernel_gradient:

@@ -81,10 +81,8 @@ def engine_problem(job: Job, operands: Operands, wanted: Wanted, target: Target)
     is_plain = operands.get(SCALE, np.ones(1)).size == 1
     if job.by_row:
         epilogue, has_pass = softmax.epilogue_of(job, operands, bool(gradients))
-        arrays, is_plain = (
-            1 + epilogue.stores_cap_slopes,
-            is_plain and job.role("labels") is Role.EXAMPLE,
-        )
+        arrays += epilogue.stores_cap_slopes
+        is_plain &= job.role("labels") is Role.EXAMPLE
     return dataclasses.replace(
         problem_of(job, operands, target, stored=itemsize * arrays * bool(gradients)),
         itemsize=itemsize,

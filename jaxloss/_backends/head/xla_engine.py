@@ -111,9 +111,8 @@ class XlaEngine(Storing):
 
 
 def _cut(array: Array, start: Array, size: int, axis: int = 1) -> Array:
-    return (
-        array if size == array.shape[axis] else lax.dynamic_slice_in_dim(array, start, size, axis)
-    )
+    is_whole = size == array.shape[axis]
+    return array if is_whole else lax.dynamic_slice_in_dim(array, start, size, axis)
 
 
 def _put(start: Array, array: Array, piece: Array) -> Array:

@@ -53,9 +53,8 @@ def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
     row = WholeRows(job, operands, target)
     per_example = {name: value for name, value in operands.items() if name not in row.names}
     found, gradients = job.row_terms(row, per_example)
-    return (
-        found | {Key.LOSS: found[Key.LOSS].sum(job.sum_axes, keepdims=True)} | gradients(row.tile)
-    )
+    found[Key.LOSS] = found[Key.LOSS].sum(job.sum_axes, keepdims=True)
+    return found | gradients(row.tile)
 
 
 def _decoded(job: Job, operands: Operands) -> Operands:
