@@ -1,5 +1,6 @@
 """Strict JAX settings, and the `implementation` fixture that runs one suite on every path."""
 
+import collections
 import dataclasses
 import os
 
@@ -24,10 +25,38 @@ GPU = hardware.gpu_of(Target("cuda", hardware=tuple(jax.devices())))
 HAS_HOPPER = GPU is not None and GPU.capability == hardware.HOPPER
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile for a CPU as users do")
+    parser.addoption("--every-case", action="store_true", help="also where a test is `sampled`")
+
+
+def pytest_configure(config):
+    # LLVM's optimiser is a third of the tests' time. XLA's own passes still run.
+    is_quick = GPU is None and not config.getoption("optimised")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.keywords and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    if not config.getoption("every_case"):
+        items[:] = sampled(items)
+
+
+def sampled(items):
+    """Leaves two in three slow cases out of each test that is marked, on each path."""
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and item.get_closest_marker("slow"):
+            group = (
+                item.function,
+                getattr(item, "callspec", None) and item.callspec.params.get("path"),
+            )
+            seen[group] += 1
+            if seen[group] % 3 != 1:
+                continue
+        yield item
 
 
 @pytest.fixture

@@ -273,3 +273,33 @@ def test_log_probs_with_split_examples_and_classes(small_blocks):
     slopes = reference.spread(INDICES[:8], listed, 152) - listed.sum(1)[:, None] * np.exp(log_p)
     assert_close(value, (listed**2).sum())
     assert_close(gradient, 2 * features.T @ slopes, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual", "manual, varying"])
+def test_an_objective_on_a_mesh_closes_over_a_learnt_table(mode):
+    layer, labels = draw(8, 4, 12)
+    features, kernel = map(np.float32, layer.values())
+    kind = jax.sharding.AxisType.Auto if mode == "auto" else jax.sharding.AxisType.Explicit
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+
+    def total(table, features, labels):
+        table = jax.lax.pcast(table, "data", to="varying") if "varying" in mode else table
+
+        def objective(stats, label):
+            return jax.nn.softplus(table[label % 2] * stats["log_prob"])
+
+        logits, options = LinearLogits(features, kernel), {"ignore_index": -100, "reduction": "sum"}
+        loss, _ = jaxloss.token_loss(objective, logits, labels, labels, **options)
+        return jax.lax.psum(loss, "data") if "manual" in mode else loss
+
+    specs, table = (jax.P(), jax.P("data"), jax.P("data")), np.float32([0.5, -1])
+    loss = jax.shard_map(total, in_specs=specs, out_specs=jax.P()) if "manual" in mode else total
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put((table, features, labels), specs)
+        value, (of_table, of_features) = jax.jit(jax.value_and_grad(loss, (0, 1)))(*arrays)
+    nll, slopes = reference.softmax_integer(wide(features) @ kernel, labels.clip(0))
+    factor, keep = table[labels % 2], labels >= 0
+    slope = keep / (1 + np.exp(factor * nll))
+    assert_close(value, keep @ np.logaddexp(0, -factor * nll))
+    assert_close(of_table, np.bincount(labels % 2, -slope * nll))
+    assert_close(of_features, -(slope * factor)[:, None] * slopes @ kernel.T)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, Unpack, get_args
 
 import jax
@@ -31,6 +30,7 @@ from jaxloss._losses.one_label import one_label_formula
 from jaxloss._losses.softmax import apart_from_peak, excess_of, surplus
 from jaxloss._pipeline import arguments
 from jaxloss._pipeline.loss import compute
+from jaxloss._pipeline.sealed import Sealed
 
 # By the objective's jaxpr, which JAX caches, so that a repeated eager call compiles nothing.
 _FORMULAS: weakref.WeakKeyDictionary[Any, Formula] = weakref.WeakKeyDictionary()
@@ -98,7 +98,9 @@ def token_loss(
             )
         constants = {f"constant {i}": value for i, value in enumerate(traced.consts)}
         if traced not in _FORMULAS:
-            _FORMULAS[traced] = _token_formula(traced, sorted(stats), [*arrays], [*constants])
+            _FORMULAS[traced] = _token_formula(
+                traced, dtype, sorted(stats), [*arrays], [*constants]
+            )
     named: dict[str, Any] = {"logits": logits, "labels": labels, "statistics": names}
     named |= {"where": where, "ignore_index": ignore_index, "axis_name": axis_name}
     return compute(_FORMULAS[traced], options, **named, **arrays, **constants)
@@ -113,12 +115,11 @@ def _in_its_kind(name: str, value: Input) -> Array:
 
 
 def _token_formula(
-    traced: Any, stats: list[str], per_token: list[str], constants: list[str]
+    traced: Any, dtype: np.dtype, stats: list[str], per_token: list[str], constants: list[str]
 ) -> Formula:
     """`traced` is the objective's closed jaxpr, and the lists name its inputs."""
     # The formula outlives this call, so it must not hold the tracers among the constants.
-    count, avals = len(constants), (*map(jax.typeof, traced.consts), *traced.in_avals)
-    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    count, types = len(constants), (*map(jax.typeof, traced.consts), *traced.in_avals)
     opened = jax.make_jaxpr(lambda *x: jax.core.eval_jaxpr(traced.jaxpr, x[:count], *x[count:]))
     jaxpr = opened(*types).jaxpr
     # A statistic that is only logged must not cost the backward pass anything.
@@ -127,11 +128,12 @@ def _token_formula(
     floats = [name for name, variable in inputs if id(variable) in read and name != "prediction"]
     names = [*constants, *stats, *per_token]
 
-    # The first argument only gives the tokens' shape.
-    @partial(jnp.vectorize, signature=",".join(f"(n{i})" for i in range(len(names) + 1)) + "->(n0)")
-    def of_tokens(like: Array, *inputs: Array) -> Array:
+    def of_one_token(*inputs: Array) -> Array:
         shaped = (x.reshape(t.shape).astype(t.dtype) for x, t in zip(inputs, types, strict=True))
-        return jax.core.eval_jaxpr(jaxpr, [], *shaped)[0].astype(like.dtype) + jnp.zeros_like(like)
+        (term,) = jax.core.eval_jaxpr(jaxpr, [], *shaped)
+        return jnp.asarray(term, dtype)[None]
+
+    of_tokens = Sealed(of_one_token, types, jax.sharding.get_abstract_mesh())
 
     def objective(softmax: Softmax, **operands: Array) -> tuple[Array, Slopes]:
         given = operands | {name: softmax.statistic(name) for name in stats}

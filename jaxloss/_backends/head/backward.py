@@ -16,19 +16,16 @@ Under a cap, beta needs E without c, and gamma needs c where E has underflowed. 
 stores the two apart, and the pass applies gamma too.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends.head.forward import Forward, Listed, at
 from jaxloss._backends.head.layer import BlockedLayer, cap_slope
-from jaxloss._backends.head.plan import PASS_TURNS
-from jaxloss._backends.head.types import Factored, Stored
+from jaxloss._backends.head.types import Factored
 from jaxloss._core import mesh
 from jaxloss._core.numerics import times
-from jaxloss._core.softmax import LogitGrad, Slopes, Softmax, at_listed, required
+from jaxloss._core.softmax import LogitGrad, Slopes, Softmax, at_listed
 
 
 def logits_gradient(
@@ -40,7 +37,7 @@ def logits_gradient(
     softcap: Array | None,
     class_weights: Array,
     keep: Array,
-) -> tuple[Stored | None, Factored, Array | None]:
+) -> tuple[Factored, Array | None]:
     """dz, and any gamma that it leaves out. `class_weights` is 0 in the masked classes."""
     columns, logits, stored = listed.columns, listed.logits, forward.stored
     of_listed = jnp.where(columns >= 0, slopes.log_probs, 0.0)
@@ -66,28 +63,9 @@ def logits_gradient(
         entries, gamma = entries - times(gamma, at(class_weights, local)), None
     entries = jnp.where(is_used, entries * cap_slope(logits, softcap), 0.0)
     if dz.beta is not None or is_apart:
-        stored = _applied(dz, required(stored), class_weights)
-        return stored, Factored(keep.astype(entries.dtype), local, entries), gamma
+        found = Factored(keep.astype(entries.dtype), local, entries, applied=dz)
+        return found._replace(class_weights=class_weights if is_apart else None), gamma
     # The entries are stored relative to the factor, which therefore must not vanish.
     floor = jnp.abs(entries).max(1, keepdims=True) * 2.0**-20 / softmax.total
     factor = jnp.where(jnp.abs(dz.alpha) < floor, floor, dz.alpha)
-    return stored, Factored(factor, local, jnp.where(factor == 0, 0.0, entries / factor)), gamma
-
-
-def _applied(dz: LogitGrad, stored: Stored, class_weights: Array) -> Stored:
-    """The pass. Only in a loop does XLA write it in the place of the stored values."""
-    turns = math.gcd(len(stored.values), PASS_TURNS)
-    size = len(stored.values) // turns
-
-    def step(turn: Array, values: Array) -> Array:
-        def cut(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, turn * size, size).astype(dz.alpha.dtype)
-
-        part, exponentials = jax.tree.map(cut, dz), cut(values)
-        found = part.along(exponentials, jnp.log(exponentials))
-        if stored.cap_slopes is not None:
-            found -= 0.0 if part.gamma is None else times(part.gamma, class_weights)
-            found *= cut(stored.cap_slopes)
-        return lax.dynamic_update_slice_in_dim(values, found.astype(values.dtype), turn * size, 0)
-
-    return Stored(lax.fori_loop(0, turns, step, stored.values))
+    return Factored(factor, local, jnp.where(factor == 0, 0.0, entries / factor)), gamma

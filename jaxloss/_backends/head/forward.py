@@ -92,7 +92,8 @@ def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
     vectors = vectors if vectors.bias is None else vectors._replace(bias=at(vectors.bias, local))
     columns = listed.everywhere(local + mesh.first_index(layer.classes, shards) + 1) - 1
     logits = jnp.where(columns >= 0, listed.everywhere(vectors.logits(products)), -jnp.inf)
-    return listed._replace(columns=columns, logits=logits)
+    # Computed anew and rounded differently, the anchor's logit would not cancel its shift.
+    return listed._replace(columns=columns, logits=lax.optimization_barrier(logits))
 
 
 def columns_of(matrix: Array, classes: Array, is_transposed: bool = True) -> Array:
@@ -121,16 +122,16 @@ def shifted(block: Block, shift: Array) -> Block:
 def sweep(
     layer: BlockedLayer, epilogue: Exponentials, block: Block, asked: Gradients, keep: Array
 ) -> Forward:
-    """If some anchor lies far below its peak, a second sweep starts from the peaks.
+    """If some anchor lies far below its peak, a second sweep starts from that peak.
 
     Otherwise that sweep gets no examples, which costs less than asking the host.
     """
     shards, shift = layer.job.class_shards, block.vectors.own.shift
     swept = layer.engine.sweep(epilogue, block, asked)
     peak = jnp.where(keep, lax.pmax(swept.sums.peak.max(0), shards)[:, None], -jnp.inf)
-    again = (peak - shift > _MAX_RISE).any()
-    shift = jnp.where(again, jnp.maximum(shift, peak), shift)
-    block = shifted(block, shift)._replace(live=jnp.where(again, block.live, 0))
+    is_far = peak - shift > _MAX_RISE
+    shift = jnp.where(is_far, peak, shift)
+    block = shifted(block, shift)._replace(live=jnp.where(is_far.any(), block.live, 0))
     swept = layer.engine.sweep(epilogue, block, asked, swept)
     return Forward(shift, sums.of_rows(swept.sums, layer.classes, shards), swept.stored)
 

@@ -95,7 +95,8 @@ def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
 
 
 def on_tensor_cores(problem: Problem) -> Plan:
-    budget = share(problem, 39 / 40)  # Few, large blocks spare passes over the gradient's sum.
+    # Only a kept block, or the sum of the kernel's gradient, gains from the last quarter.
+    budget = share(problem, 39 / 40 if problem.kernel_gradient or problem.kept_bytes else 3 / 4)
     is_narrow = problem.depth <= NARROW_DEPTH and problem.is_plain and not problem.has_pass
     if is_narrow:  # It stores nothing but a table of its tiles.
         depth, unit, class_unit, each = round_up(problem.depth, TILE), TILE, TILE, 8 / TILE**2

@@ -82,11 +82,11 @@ class _Run:
             return layer.added(rows, totals, block, results, Gradients())
 
         softcap, weights = block.vectors.softcap, self._class_weights
-        stored, dz, gamma = backward.logits_gradient(
+        dz, gamma = backward.logits_gradient(
             layer, swept, listed, softmax, slopes, softcap, weights, rows.keep
         )
         block = forward.shifted(block, swept.shift)
-        gradients = layer.engine.gradients(self.epilogue, block, stored, dz, asked)
+        gradients = layer.engine.gradients(self.epilogue, block, swept.stored, dz, asked)
         if gamma is not None:
             totals, gradients = required(self.smoothing).of_block(totals, gradients, block, gamma)
         return layer.added(rows, totals, block, results, gradients)

@@ -1,5 +1,6 @@
 """What the engines share that store a block: its gradients are two plain matmuls."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxloss._backends.head.types import Block, Epilogue, Factored, Gradients, Stored, Swept
-from jaxloss._core.softmax import required
+from jaxloss._core.numerics import times
+from jaxloss._core.softmax import LogitGrad, required
 
 
 class Storing:
@@ -19,6 +21,12 @@ class Storing:
         """`left.T @ values`, in the dtype `result` or added to the array `result`."""
         raise NotImplementedError
 
+    def overwritten(
+        self, of: Callable[..., Array], blocks: Any, of_rows: Any, of_classes: Any, live: Array
+    ) -> Array:
+        """The elementwise `of(blocks, of_rows, of_classes)`, in the place of the first block."""
+        raise NotImplementedError
+
     def gradients(
         self,
         epilogue: Epilogue,
@@ -28,6 +36,8 @@ class Storing:
         asked: Gradients,
     ) -> Gradients:
         values, factor = required(stored).values, dz.factor
+        if dz.applied is not None:
+            values = self.overwritten(_applied, stored, dz.applied, dz.class_weights, block.live)
         if dz.indices is not None and dz.entries is not None:
             at = values.at[jnp.arange(len(values))[:, None], dz.indices]
             entries = dz.entries.astype(values.dtype)
@@ -47,6 +57,14 @@ class Storing:
             left = jnp.hstack([high, factor - high]).astype(values.dtype)
             bias = self.over_examples(left, values, block, asked.bias).sum(0, keepdims=True)
         return Gradients(features, kernel, bias)
+
+
+def _applied(stored: Stored, dz: LogitGrad, class_weights: Array | None) -> Array:
+    found = dz.along(stored.values, jnp.log(stored.values))
+    if stored.cap_slopes is None:
+        return found
+    found -= 0.0 if dz.gamma is None else times(dz.gamma, required(class_weights))
+    return found * stored.cap_slopes
 
 
 def swept_types(

@@ -11,6 +11,7 @@ from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import finish
 from jaxloss._core.operands import COTANGENT_OF, Key, part_of
+from jaxloss._core.softmax import LogitGrad
 
 
 class Head(NamedTuple):
@@ -122,6 +123,9 @@ class Factored(NamedTuple):
     indices: Array | None = None  # `[R, K]`, distinct in each row but for -1.
     entries: Array | None = None
     has_one_factor: bool = False  # Whether all unmasked, valid examples share it.
+    # If given, a pass first applies these coefficients to the stored values.
+    applied: LogitGrad | None = None
+    class_weights: Array | None = None
 
 
 class Gradients(NamedTuple):

@@ -1,6 +1,7 @@
 """The engine that runs anywhere. It multiplies a block piece by piece, to bound its products."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._backends.head import sums
-from jaxloss._backends.head.plan import Plan
+from jaxloss._backends.head.plan import PASS_TURNS, Plan
 from jaxloss._backends.head.storing import Storing, swept_types
 from jaxloss._backends.head.types import Block, Epilogue, Gradients, Sums, Swept, Tile
 from jaxloss._core.backend import Target
@@ -88,6 +89,24 @@ class XlaEngine(Storing):
         adds, shape = isinstance(result, Array), (left.shape[1], self.plan.width)
         total = result if adds else self._blank(block, jax.ShapeDtypeStruct(shape, result))
         return self._in_pieces(self.plan.gradient_piece, step, total)
+
+    def overwritten(
+        self, of: Callable[..., Array], blocks: Any, of_rows: Any, of_classes: Any, live: Array
+    ) -> Array:
+        """Only in a loop does XLA write it in place."""
+        (first, *others), structure = jax.tree.flatten(blocks)
+        turns = math.gcd(len(first), PASS_TURNS)
+        size = len(first) // turns
+
+        def step(turn: Array, first: Array) -> Array:
+            def cut(array: Array) -> Array:
+                return _cut(array, turn * size, size, 0).astype(self.job.dtype)
+
+            parts = jax.tree.map(cut, (jax.tree.unflatten(structure, [first, *others]), of_rows))
+            found = of(*parts, of_classes).astype(first.dtype)
+            return lax.dynamic_update_slice_in_dim(first, found, turn * size, 0)
+
+        return lax.fori_loop(0, turns, step, first)
 
     def _contract(
         self, subscripts: str, left: Array, block: Block, start: Array, size: int

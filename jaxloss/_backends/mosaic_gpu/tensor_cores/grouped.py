@@ -8,13 +8,14 @@ import dataclasses
 from functools import partial
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxloss._backends import xla
 from jaxloss._backends.head import blocks, fallback, plan
 from jaxloss._backends.head.problem import problem_of
 from jaxloss._backends.head.xla_engine import contract
 from jaxloss._backends.mosaic_gpu.tensor_cores import paired
+from jaxloss._backends.mosaic_gpu.tensor_cores.in_place import overwritten
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job
 from jaxloss._core.numerics import padded, round_up
@@ -75,8 +76,9 @@ def _block(
         return found
 
     scale = jnp.asarray(operands.get(Part.SCALE.of(side), 1.0), job.dtype)
-    factors = paired.Parts(*((scale * found.pop(name)).T for name in (f"{side} within", side)))
-    gradient = paired.combined(required(swept.stored), factors)
+    factors = paired.Parts(*(scale * found.pop(name) for name in (f"{side} within", side)))
+    live = jnp.int32([len(factors.of_loss)])
+    gradient = overwritten(_combined, required(swept.stored), factors, None, live)
     features, (kernel,) = (operands[part.of(side)] for part in MATRICES)
     multiply = partial(contract, job, dtype=gradient.dtype)
     if dtype := wanted.get(name := Part.FEATURES.of(side)):
@@ -84,3 +86,8 @@ def _block(
     if dtype := wanted.get(name := Part.KERNEL.of(side)):
         found[name] = multiply("bd,bc->dc", features, gradient, result=dtype)
     return found
+
+
+def _combined(stored: paired.Parts, factors: paired.Parts, _: None) -> Array:
+    """A group that does not count may hold NaN."""
+    return jnp.add(*(jnp.where(f == 0, 0.0, f * v) for v, f in zip(stored, factors, strict=True)))

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.head.layer import cap_slope
 from jaxloss._backends.head.plan import PAIRED_GROUP as GROUP
@@ -87,36 +86,6 @@ def sweep(clusters: int, side: str | None, job: Job, operands: Operands) -> Grou
     inputs = factors, {name: value.ravel() for name, value in small.items()}
     types = Groups(each, dict.fromkeys(sides, (each, each)), stored)
     return launch(paired, inputs, types, **product.launch_options(jnp.bfloat16))
-
-
-def combined(stored: Parts, factors: Parts) -> Array:
-    """The sum of the `stored` arrays, each times its factors `[groups, examples]`.
-
-    It overwrites one of them. XLA would take the memory for a third.
-    """
-    groups, examples = factors.of_loss.shape
-
-    def combine(index: Array, refs: Any, output: Any, scratch: Any) -> None:
-        (of_logit, of_groups), (held, loaded) = refs, scratch
-        row, group = lax.div(index, groups) * TILE, lax.rem(index, groups)
-        window = pl.ds(row, TILE), pl.ds(group * GROUP, GROUP)
-        for source, to in zip((output, of_logit), held, strict=True):
-            plgpu.copy_gmem_to_smem(source.at[window], to, loaded)
-        spreads = [load_spread(ref.at[group], row, 0, _SHAPE) for ref in of_groups]
-        plgpu.barrier_wait(loaded)
-        # A group that does not count may hold NaN.
-        first, second = (
-            jnp.where(factor == 0, 0.0, factor * ref[...].astype(factor.dtype))
-            for ref, factor in zip(held, spreads, strict=True)
-        )
-        held[0][...] = (first + second).astype(jnp.bfloat16)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(held[0], output.at[window])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    scratch = [tiles.swizzled(*_SHAPE)] * 2, plgpu.Barrier(num_arrivals=2)
-    grid = groups * examples // TILE
-    return launch(combine, (stored.of_logit, factors), stored.of_loss, grid=grid, scratch=scratch)
 
 
 def _of_a_group(job: Job, sides: list[str], side: str | None, tile: Tile) -> Groups:

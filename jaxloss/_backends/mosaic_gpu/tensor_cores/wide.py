@@ -17,7 +17,7 @@ from jaxloss._backends.head.storing import Storing, swept_types
 from jaxloss._backends.head.types import Block, Epilogue, Gradients, Swept
 from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
-from jaxloss._backends.mosaic_gpu.tensor_cores import matmul
+from jaxloss._backends.mosaic_gpu.tensor_cores import in_place, matmul
 from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import COLUMNS, ROWS, Matmul, Scratch
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix
 from jaxloss._core.backend import Target
@@ -31,6 +31,7 @@ class Wide(Storing):
     plan: Plan
     target: Target
     clusters: int
+    overwritten = staticmethod(in_place.overwritten)
 
     def matrix(self, kernel: Array) -> Array:
         if self.plan.is_transposed:
