@@ -27,7 +27,7 @@ HAS_HOPPER = GPU is not None and GPU.capability == hardware.HOPPER
 
 def pytest_addoption(parser):
     parser.addoption("--optimised", action="store_true", help="compile for a CPU as users do")
-    parser.addoption("--every-case", action="store_true", help="also where a test is `sampled`")
+    parser.addoption("--every-case", action="store_true", help="run what `sample` leaves out too")
 
 
 def pytest_configure(config):
@@ -40,23 +40,26 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.keywords and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    left_out = set(sample(items))
     if not config.getoption("every_case"):
-        items[:] = sampled(items)
+        items[:] = [item for item in items if item not in left_out]
 
 
-def sampled(items):
-    """Leaves two in three slow cases out of each test that is marked, on each path."""
+def sample(items):
+    """Makes two in three cases of a `sampled` test slow, and gives those that were already.
+
+    The slow stand-ins for a GPU are always sampled.
+    """
     seen = collections.Counter()
     for item in items:
-        if item.get_closest_marker("sampled") and item.get_closest_marker("slow"):
-            group = (
-                item.function,
-                getattr(item, "callspec", None) and item.callspec.params.get("path"),
-            )
-            seen[group] += 1
+        path = item.callspec.params.get("path") if hasattr(item, "callspec") else None
+        is_slow = bool(item.get_closest_marker("slow"))
+        is_stand_in = is_slow and path in ("interpreted", "xla-of-a-gpu")
+        if (is_stand_in or item.get_closest_marker("sampled")) and "gpu" not in item.keywords:
+            seen[group := (item.function, path, is_slow)] += 1
             if seen[group] % 3 != 1:
-                continue
-        yield item
+                item.add_marker(pytest.mark.slow)
+                yield from [item] * is_slow
 
 
 @pytest.fixture

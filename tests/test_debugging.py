@@ -20,6 +20,7 @@ def every_alarm():
 
 
 @every_loss
+@pytest.mark.sampled
 def test_valid_input_raises_no_alarm(loss):
     x, y = loss.draw((2, 3))
     keep = np.arange(2).reshape((2,) + (1,) * (not loss.per_example)) == 0

@@ -100,6 +100,7 @@ on_every_path = pytest.mark.parametrize(
 
 @on_every_path
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.sampled
 def test_awkward_shapes(case, path, implementation):
     if case.gpu_only and path != "gpu":
         pytest.skip("beyond the interpreter")
@@ -114,6 +115,7 @@ def test_awkward_shapes(case, path, implementation):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.sampled
 def test_lowers_for_cuda(case, pretend_gpu):
     x, y, options = case.draw()
     function = partial(BY_NAME[case.loss].on("mosaic_gpu"), **options)
@@ -155,6 +157,7 @@ def test_sparse_labels_with_padding_repeats_and_both_ends(slots, implementation)
 
 @on_every_path
 @pytest.mark.parametrize("name", ["softmax_smooth", "integer", "distillation"])
+@pytest.mark.sampled
 def test_channels_first(name, path, implementation):
     loss = BY_NAME[name]
     x, y = loss.draw((3, 7, 11, 29), BF16)

@@ -471,3 +471,22 @@ def test_a_layer_for_each_element_of_a_vmap(implementation):
         terms, slopes = reference.softmax_integer(logits, labels)
         assert_close(value, terms.mean())
         assert_gradients_close({"kernel": gradient}, chain(slopes / 6), layer)
+
+
+@pytest.mark.parametrize("path", ["interpreted"], indirect=True)
+@pytest.mark.parametrize(("depth", "name"), [(64, "log_prob"), (384, "entropy")])
+def test_each_tensor_core_engine_in_the_interpreter(depth, name, implementation):
+    """The slow tests take both through all their cases."""
+    layer, labels, _ = Case("integer", (9, depth, 320), ("scale",)).draw()
+
+    def total(matrices):
+        options = {"statistics": (name,), "reduction": "sum", "implementation": implementation}
+        logits = LinearLogits(**layer | matrices)
+        return jaxloss.token_loss(lambda stats: 2 * stats[name], logits, labels, **options)[0]
+
+    matrices = {name: layer[name] for name in ("features", "kernel")}
+    value, gradients = jax.jit(jax.value_and_grad(total))(matrices)
+    logits, chain = reference.layer_logits(**jax.tree.map(wide, layer))
+    values, slopes = reference.statistics(logits, labels)
+    assert_close(value, 2 * values[name].sum())
+    assert_gradients_close(gradients, chain(2 * slopes[name]), layer)

@@ -103,7 +103,7 @@ def test_a_language_models_head():
 def test_distillation():
     rng, mask = np.random.default_rng(1), np.array([[1, 1, 1], [1, 0, 0]])
     arrays = [rng.standard_normal(s, np.float32) for s in [(2, 3, 4), (4, 7), (2, 3, 6), (6, 7)]]
-    step = jax.value_and_grad(names_of("linear-logits.md")["distillation_loss"], 1)
+    step = jax.value_and_grad(names_of("linear-logits.md")["teacher_loss"], 1)
     value, gradient = jax.jit(step)(*arrays, mask)
     student, chain = reference.layer_logits(*map(wide, arrays[:2]))
     terms, slopes = reference.softmax_kl(student, wide(arrays[2]) @ wide(arrays[3]), 2.0)

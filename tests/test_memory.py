@@ -103,6 +103,7 @@ def case(name, function, shape=SHAPE, dtype=np.float32, limit=1280, bounds=1):
         case("a chunk that is left over", step(positives), (1, 128, 768, 2812281)),
     ],
 )
+@pytest.mark.sampled
 def test_within_the_bound(function, shape, dtype, limit, bounds, request):
     *examples, depth, classes = shape
     types = [

@@ -139,6 +139,17 @@ def test_confident_tokens_keep_their_small_gradients(cap, implementation, keeps_
         )
 
 
+def test_a_far_label_leaves_a_confident_one_exact(implementation, keeps_blocks):
+    """The far one sends its block through a second sweep."""
+    layer, _ = draw(9, 200, 150, bias=np.float32(np.eye(150)[7] * 40 - np.eye(150)[8] * 40))
+    labels = np.array([7] * 8 + [8])
+    logits = reference.layer_logits(**jax.tree.map(wide, layer))[0]
+    gaps = np.delete(logits, 7, 1) - logits[:, 7:8]
+    terms = integer(LinearLogits(**layer), labels, implementation=implementation)
+    np.testing.assert_allclose(terms[:8], np.exp(gaps[:8]).sum(1), 1e-4)
+    assert_close(terms[8], logits[8, 7] - logits[8, 8])
+
+
 INDICES = np.array([[3, 149, 3, -1], [-1, -1, -1, -1], [0, 7, 148, 60]] * 3)
 
 
@@ -200,6 +211,7 @@ def test_sparse_labels_with_smoothing_and_class_weights(cap, implementation, sma
 
 
 @pytest.mark.parametrize("around", ["eager", "scan", "checkpoint", "jacrev", "vmap", "hessian"])
+@pytest.mark.sampled
 def test_a_kept_block_under_other_transformations(around, keeps_blocks):
     layer, labels = draw(200, 3, 250)
     features, kernel = map(np.float32, layer.values())

@@ -37,6 +37,7 @@ def test_terms_match_the_definition(loss, implementation):
 
 
 @every_loss
+@pytest.mark.sampled
 def test_reductions_with_weights_and_a_mask(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     shared = {
@@ -73,6 +74,7 @@ def test_masked_garbage_changes_no_value_or_gradient(loss, implementation):
 
 
 @every_loss
+@pytest.mark.sampled
 def test_nothing_kept_or_no_weight_gives_zero(loss):
     x, y = loss.draw(SHAPE)
     nothing = np.zeros(loss.term_shape(SHAPE), bool)
@@ -97,6 +99,7 @@ def test_empty_batch(loss, implementation):
 
 @every_loss
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.sampled
 def test_half_precision_gives_a_float32_loss(loss, dtype, implementation):
     if (loss.name, dtype, implementation) == ("linear", jnp.float16, "mosaic_gpu"):
         pytest.skip("the tensor-core kernel takes bfloat16")
@@ -105,6 +108,7 @@ def test_half_precision_gives_a_float32_loss(loss, dtype, implementation):
 
 
 @over(LOSSES + MORE_LOSSES + VARIANTS)
+@pytest.mark.sampled
 def test_float64_stays_float64(loss, x64):
     x, y = loss.draw((3, 7), np.float64)
     assert_matches(loss.function, x, y, loss.expected(x, y, "mean"), reduction="mean")
@@ -129,6 +133,7 @@ def test_lists_give_the_same_as_arrays(loss):
 
 
 @over([loss for loss in LOSSES + MORE_LOSSES if loss.invalid_label is not None])
+@pytest.mark.sampled
 def test_invalid_label_raises_or_under_jit_poisons_its_example(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     y.reshape(3, -1)[1, 0] = loss.invalid_label

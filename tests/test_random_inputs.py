@@ -45,6 +45,7 @@ def calls(draw, loss, implementation):
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(data=st.data())
+@pytest.mark.sampled
 def test_against_float64(loss, implementation, data):
     function = loss.on(implementation)
     x, y, options = data.draw(calls(loss, implementation))

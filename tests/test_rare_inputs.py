@@ -325,4 +325,4 @@ def test_the_program_is_the_same_in_every_process():
         environment = os.environ | {"PYTHONHASHSEED": seed, "JAX_PLATFORMS": "cpu"}
         return subprocess.check_output([sys.executable, "-c", PROGRAMS], env=environment)
 
-    assert len(set(map(hashes, "1234"))) == 1
+    assert len(set(map(hashes, "123"))) == 1

@@ -127,6 +127,7 @@ def test_language_model(recipes, tokens):
 
 
 @each_batch
+@pytest.mark.sampled
 def test_dpo(recipes, tokens):
     others, frozen = tokens[::-1], EMBEDDING + normal(*EMBEDDING.shape, seed=1)
     states = states_for(tokens), states_for(others, seed=1)

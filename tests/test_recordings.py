@@ -114,6 +114,7 @@ def differs_on_purpose(name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not differs_on_purpose(name)])
+@pytest.mark.sampled
 def test_recording(name):
     assert_replays(CASES[name])
 

@@ -50,6 +50,7 @@ def specs_for(loss, y, rows, classes):
 @over(DENSE, slow=[loss for loss in MORE_LOSSES if not loss.is_linear])
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.sampled
 def test_sharded_jit(loss, mode, split):
     mesh, (x, y) = make_mesh(mode), loss.draw(SHAPE)
     weights = np.random.default_rng(12).random(loss.term_shape(SHAPE), np.float32)
@@ -127,6 +128,7 @@ def test_many_positives_and_vmap_over_a_split_batch(mode):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_last_layer(mode, rows, classes, small_blocks):
     mesh, rng = make_mesh(mode), np.random.default_rng(14)
     layer = {"features": (16, 5), "kernel": (5, 2400), "bias": (2400,), "scale": ()}
@@ -168,6 +170,7 @@ def test_last_layer(mode, rows, classes, small_blocks):
     ids=str,
 )
 @pytest.mark.parametrize("blocks", ["one", "many"])
+@pytest.mark.sampled
 def test_language_model_head(mode, rows, depth, classes, blocks, request):
     if blocks == "many":
         request.getfixturevalue("small_blocks")
@@ -219,16 +222,16 @@ def plain_sweep(clusters, side, job, operands):
     return Groups((p * (logs[1] - logs[0])).sum(-1), found, Parts(q - p, q))
 
 
-def plain_combined(stored, factors):
-    groups = sum(factor[..., None] * part for factor, part in zip(factors, stored, strict=True))
-    return jnp.hstack(groups).astype(jnp.bfloat16)
+def plain_pass(of, stored, factors, of_classes, live):
+    factors = jax.tree.map(lambda factor: factor.T[..., None], factors)
+    return jnp.hstack(of(stored, factors, of_classes)).astype(jnp.bfloat16)
 
 
 def test_groups_of_a_distillation_join_across_devices(pretend_gpu, compile_as, monkeypatch):
     compile_as("cuda")
-    kernels = "jaxloss._backends.mosaic_gpu.tensor_cores.paired"
-    monkeypatch.setattr(f"{kernels}.sweep", plain_sweep)
-    monkeypatch.setattr(f"{kernels}.combined", plain_combined)
+    kernels = "jaxloss._backends.mosaic_gpu.tensor_cores"
+    monkeypatch.setattr(f"{kernels}.paired.sweep", plain_sweep)
+    monkeypatch.setattr(f"{kernels}.grouped.overwritten", plain_pass)
     mesh, rng = make_mesh("explicit"), np.random.default_rng(15)
     layers = [
         [rng.standard_normal(s).astype(jnp.bfloat16) for s in [(8, 4), (4, 512)]] for _ in "st"

@@ -18,6 +18,7 @@ COSTLY = [
 
 
 @over([loss for loss in LOSSES if loss not in COSTLY], slow=COSTLY + MORE_LOSSES + VARIANTS)
+@pytest.mark.sampled
 def test_derivatives_to_second_order(loss, x64):
     x, y = loss.draw((2, 3), np.float64)
     weights = np.random.default_rng(4).uniform(0.5, 2, loss.term_shape(x.shape))
@@ -80,6 +81,7 @@ def test_forward_mode_and_curvature_follow_the_rule(loss, implementation):
 
 
 @every_loss
+@pytest.mark.sampled
 def test_nested_vmap_with_any_in_axes(loss, path, implementation):
     if loss.is_linear and path == "interpreted":
         pytest.skip("four launches of two kernels take the interpreter too long")
@@ -94,6 +96,7 @@ def test_nested_vmap_with_any_in_axes(loss, path, implementation):
 
 
 @every_loss
+@pytest.mark.sampled
 def test_gradient_through_scan_and_checkpoint(loss, path, implementation):
     if path == "interpreted":
         pytest.skip("the interpreter cannot run under checkpoint")
@@ -147,6 +150,7 @@ def test_export_with_a_symbolic_batch(loss):
     [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)],
     ids=["forward", "reverse"],
 )
+@pytest.mark.sampled
 def test_second_derivatives_through_scan(loss, outer):
     x, y = loss.draw((1, 2, 3))
 
