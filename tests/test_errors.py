@@ -137,6 +137,9 @@ VALUE_ERRORS = {
 }
 TYPE_ERRORS = {
     "memory_limit must be a number of bytes": lambda: integer(X, INDICES, memory_limit="1G"),
+    "objective closes over a random key": lambda: jaxloss.token_loss(
+        partial(lambda key, stats: jax.random.uniform(key), jax.random.key(0)), X, INDICES
+    ),
     "objective must be a function": lambda: jaxloss.token_loss(X, INDICES, INDICES),
     "has dtype float16, which is too coarse": lambda: integer(X, np.float16(INDICES)),
     "sigmoid_binary_cross_entropy() got an unexpected keyword argument 'reduce'. Did you mean "

@@ -269,6 +269,10 @@ def test_all_statistics_share_one_backward_pass(loss, moving, matmuls):
     assert text.count("stablehlo.dot_general") - text.count("stablehlo.case") == matmuls
 
 
+def test_log_probs_of_no_classes():
+    assert jaxloss.log_probs(np.zeros((2, 3)), np.zeros((2, 0), int)).shape == (2, 0)
+
+
 def test_log_probs_with_split_examples_and_classes(small_blocks):
     layer, _ = draw(9, 8, 152)
     features, kernel = np.float32(layer["features"][:8]), np.float32(layer["kernel"])

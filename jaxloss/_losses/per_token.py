@@ -96,6 +96,11 @@ def token_loss(
                 "objective must return one scalar for one token, but returns "
                 f"{jax.eval_shape(objective, *types)}. Pass arrays over the tokens as per_token."
             )
+        if any(jnp.issubdtype(jax.typeof(c).dtype, jax.dtypes.prng_key) for c in traced.consts):
+            raise TypeError(
+                "objective closes over a random key, which all tokens would share. Draw the "
+                "noise beforehand, and pass it as per_token."
+            )
         constants = {f"constant {i}": value for i, value in enumerate(traced.consts)}
         if traced not in _FORMULAS:
             _FORMULAS[traced] = _token_formula(
@@ -176,7 +181,9 @@ def log_probs(
         >>> print(jaxloss.log_probs(jnp.zeros((1, 4)), [[2, -1]]).round(4))
         [[-1.3863  0.    ]]
     """
-    return compute(_LOG_PROBS, {"statistics": ("log_probs",)}, **locals())[1]["log_probs"]
+    _, found = compute(_LOG_PROBS, {"statistics": ("log_probs",)}, **locals())
+    slots = jnp.shape(arguments.as_array("indices", indices))[-1]
+    return found["log_probs"] if slots != 0 else found["log_probs"][..., :0]
 
 
 class _Listed(NamedTuple):

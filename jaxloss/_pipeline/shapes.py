@@ -44,7 +44,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         elif operand.role is Role.CLASS:
             operands[name] = view.per_class(name, real(name, value))
         elif operand.role is Role.LISTED:
-            operands[name] = view.listed(name, value)
+            operands[name] = _with_a_slot(view.listed(name, value))
         elif operand.role is Role.CONSTANT:
             operands[name] = view.with_rank(real(name, value).ravel())
         elif operand.role is Role.EXAMPLE:
@@ -227,11 +227,7 @@ class _View:
                     f"SparseLabels.values must have the indices' shape {indices.shape}, but has "
                     f"shape {parts[Key.VALUES].shape}."
                 )
-        padding = [(0, 0)] * (indices.ndim - 1) + [(0, 1)]  # Backends expect a slot or more.
-        return {
-            k: v if v.shape[-1] != 0 else jnp.pad(v.astype(int), padding, constant_values=-1)
-            for k, v in parts.items()
-        }
+        return {name: _with_a_slot(part) for name, part in parts.items()}
 
     def _require_shape(self, name: str, shape: Shape, hint: str) -> None:
         if shape != self.shape:
@@ -284,6 +280,13 @@ def _indices(name: str, value: Any, hint: str) -> Array:
             f"hold class indices. {hint}"
         )
     return array
+
+
+def _with_a_slot(listed: Array) -> Array:
+    """Backends expect one or more."""
+    if listed.shape[-1] != 0:
+        return listed
+    return jnp.pad(listed.astype(int), [(0, 0)] * (listed.ndim - 1) + [(0, 1)], constant_values=-1)
 
 
 def _broadcastable(name: str, array: Array, shape: Shape) -> Array:
