@@ -261,8 +261,11 @@ def test_the_slope_in_a_cap_that_holds_an_infinite_bias():
 
 
 def test_a_matmul_precision_of_float16():
+    # On a CPU, JAX 0.11 cannot sum float16 products in float32.
+    precision = "F16_F16_F32" if jax.__version_info__ >= (0, 12) else "F16_F16_F16"
+
     def mean(kernel):
-        with jax.default_matmul_precision("F16_F16_F32"):
+        with jax.default_matmul_precision(precision):
             logits = LinearLogits(jnp.ones((128, 1)), kernel)
             return integer(logits, np.ones(128, int), reduction="mean")
 
