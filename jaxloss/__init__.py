@@ -11,6 +11,7 @@ from jaxloss._core.options import (
     Statistic,
 )
 from jaxloss._core.sparse_labels import Positives, SparseLabels
+from jaxloss._lazy import lazy_logits
 from jaxloss._losses.contrastive import clip_loss, siglip_loss
 from jaxloss._losses.distillation import distillation_loss
 from jaxloss._losses.divergence import kl_divergence, softmax_js_divergence, softmax_kl_divergence
@@ -50,6 +51,7 @@ __all__ = [
     "distillation_loss",
     "kl_divergence",
     "label_cross_entropy",
+    "lazy_logits",
     "linear_sigmoid_cross_entropy",
     "log_probs",
     "make_two_class",

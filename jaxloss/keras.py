@@ -14,7 +14,13 @@ import jaxloss
 
 __all__ = ["Loss"]
 
-_NOT_OF_TWO_ARRAYS = ("distillation_loss", "log_probs", "make_two_class", "token_loss")
+_NOT_OF_TWO_ARRAYS = (
+    "distillation_loss",
+    "lazy_logits",
+    "log_probs",
+    "make_two_class",
+    "token_loss",
+)
 _LOSSES = {
     name: getattr(jaxloss, name)
     for name in jaxloss.__all__
@@ -72,7 +78,7 @@ class Loss(keras.losses.Loss):
                 raise ValueError(f"{self._loss.__name__} takes no weights and no mask from Keras.")
             return self._loss(y_pred, y_true, **options)
 
-        shape = _shape(y_pred)
+        shape = np.shape(y_pred)
         for key, given in ("where", mask), ("weights", sample_weight):
             if given is not None:
                 given = self._lined_up(jnp.asarray(given), len(shape))
@@ -128,12 +134,6 @@ class _MaskOf(keras.layers.Layer):
 
     def compute_mask(self, inputs: Array, previous_mask: Array | None) -> None:
         return None
-
-
-def _shape(predictions: Any) -> tuple[int, ...]:
-    if isinstance(predictions, jaxloss.LinearLogits):
-        return np.shape(predictions.features)[:-1] + np.shape(predictions.kernel)[1:]
-    return np.shape(predictions)
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -1,7 +1,7 @@
 """One loss to compute, as a backend gets it. Its arrays travel beside it: see `operands.py`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,16 @@ from jaxloss._core.domains import POSITIVE, Domain
 from jaxloss._core.formula import Formula, Role, Row, Term, Tile, unmasked
 from jaxloss._core.mesh import Shards
 from jaxloss._core.numerics import poison, times
-from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Part, Shape, Wanted, part_of
+from jaxloss._core.operands import (
+    COTANGENT_OF,
+    Key,
+    Operands,
+    Part,
+    Shape,
+    Wanted,
+    addends_of,
+    part_of,
+)
 from jaxloss._core.sparse_labels import dense
 
 _NOT_NUMBERS = (Key.WHERE, Key.VALID, Key.CLASS_MASK, Key.INDICES)
@@ -110,11 +119,12 @@ class Job:
         whole = type_.sharding.update(spec=jax.P(*[None] * len(shape)))
         return type_.update(shape=shape, sharding=whole, weak_type=False)
 
-    def require_known(self, names: Iterable[str]) -> None:
+    def require_known(self, names: Collection[str]) -> None:
         """A backend would go on without an operand whose name it does not know."""
         known = {*self.formula.operands, *self.values, *Key, *COTANGENT_OF}
         sides = (name for name in self.formula.operands if self.role(name) is Role.LOGITS)
-        if unknown := set(names) - known - {part.of(side) for side in sides for part in Part}:
+        layers = (addend for side in sides for addend in addends_of(set(names), side))
+        if unknown := set(names) - known - {part.of(layer) for layer in layers for part in Part}:
             raise TypeError(f"{self.formula} has no operand {', '.join(sorted(unknown))}.")
 
     def role(self, name: str) -> Role | None:

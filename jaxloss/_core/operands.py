@@ -47,13 +47,17 @@ _OWN_AXIS = ("labels.", "indices", "log_probs", "constant")
 
 
 class Part(enum.StrEnum):
-    """A field of `LinearLogits`. The formula's operand that the layer stands for is its side."""
+    """A field of `LinearLogits`. The formula's operand that the layer stands for is its side.
+
+    In a sum of layers, the later ones have their factors and scale at "side+1" and so on.
+    """
 
     FEATURES = "features"
     KERNEL = "kernel"
     BIAS = "bias"
     SCALE = "scale"
     SOFTCAP = "softcap"
+    OUTER = "outer"
 
     def of(self, side: str = "logits") -> str:
         return f"{side}.{self}"
@@ -68,17 +72,32 @@ def part_of(name: str) -> Part | None:
 
 
 def side_of(name: str) -> str:
-    return name.partition(".")[0]
+    return name.partition(".")[0].partition("+")[0]
+
+
+def addend_name(side: str, place: int) -> str:
+    return f"{side}+{place}" if place else side
+
+
+def addends_of(names: Iterable[str], side: str) -> list[str]:
+    """The layers that add up to one side."""
+    count = sum(part_of(name) is Part.KERNEL and side_of(name) == side for name in names)
+    return [addend_name(side, place) for place in range(count)]
 
 
 def linear_sides(names: Iterable[str]) -> list[str]:
     """The operands that came as `LinearLogits`."""
-    return sorted(side_of(name) for name in names if part_of(name) is Part.KERNEL)
+    return sorted({side_of(name) for name in names if part_of(name) is Part.KERNEL})
 
 
 def layer_parts(named: Mapping[str, Any], side: str = "logits") -> dict[str, Any]:
     """The entries that belong to one `LinearLogits`, by their `Part`."""
     return {part: named[part.of(side)] for part in Part if part.of(side) in named}
+
+
+def is_quantised(kernel: Any) -> bool:
+    """Every such value is exact in bfloat16."""
+    return kernel.dtype.itemsize == 1 and kernel.dtype != bool
 
 
 def axes_of(name: str, value: Array | ShapedArray) -> list[int | None]:

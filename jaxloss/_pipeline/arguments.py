@@ -14,6 +14,7 @@ from jax import Array
 from jaxloss._core.formula import Formula, Role, Term
 from jaxloss._core.job import Hints
 from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.operands import MATRICES, Part
 from jaxloss._core.options import MEMORY_LIMIT, Reduction
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._pipeline.internals import is_fusable, is_transposed
@@ -117,10 +118,13 @@ def converted(name: str, value: Any, holds_indices: bool = False) -> Any:
         indices = as_array("SparseLabels.indices", value.indices, holds_indices=True)
         return SparseLabels(indices, as_array("SparseLabels.values", value.values))
     if isinstance(value, LinearLogits):
+        parts = {part.value: getattr(value, part) for part in Part}
         given = {
-            k: v for k, v in vars(value).items() if v is not None or k in ("features", "kernel")
+            part: (converted if part == Part.BIAS else as_array)(part, array)
+            for part, array in parts.items()
+            if array is not None or part in MATRICES
         }
-        return LinearLogits(**{part: as_array(part, array) for part, array in given.items()})
+        return dataclasses.replace(value, **given)
     return as_array(name, value, holds_indices)
 
 
@@ -132,8 +136,10 @@ def as_array(name: str, value: Any, holds_indices: bool = False) -> Any:
         got = "None" if value is None else type(value).__name__
         raise TypeError(f"{name} must be an array, but got {got}.")
     try:
-        # Flax's variables, and lists, may hold tracers.
-        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        # Lists, and the variables of Flax and Keras, may hold tracers.
+        if any(
+            isinstance(x, jax.Array) or hasattr(x, "__jax_array__") for x in jax.tree.leaves(value)
+        ):
             return jnp.asarray(value)
         array = np.asarray(value)
         jax.typeof(array)

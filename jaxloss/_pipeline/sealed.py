@@ -4,9 +4,10 @@ A jaxpr belongs to the mesh that it was traced under, and cannot be replayed ins
 `shard_map`. So it stays one primitive, which JAX differentiates through its Jacobian.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ from jaxloss._core import mesh
 from jaxloss._pipeline.primitives import define, is_moving
 
 
-class Sealed(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Sealed:
     """`function` takes a vector for each of the `types`, and gives one vector of `size`."""
 
     function: Callable[..., Array]
@@ -49,7 +51,7 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence, *, sealed: Sealed) -> tupl
         if is_moving(tangent):
             jacobian = (jax.jacfwd if is_varying else jax.jacrev)(sealed.function, place)
             size, flat = tangent.shape[-1], partial(_flat, jacobian)
-            slopes = sealed._replace(function=flat, size=sealed.size * size)(*arrays)
+            slopes = dataclasses.replace(sealed, function=flat, size=sealed.size * size)(*arrays)
             slopes = slopes.reshape(*value.shape, size)
             change += (slopes * tangent[..., None, :].astype(value.dtype)).sum(-1)
     return [value], [change]

@@ -3,6 +3,7 @@
 Nothing here broadcasts silently, and nothing combines two arrays: they may be sharded apart.
 """
 
+import itertools
 import math
 import operator
 from typing import Any
@@ -13,14 +14,23 @@ from jax import Array
 
 from jaxloss._core.formula import Operand, Role, Term
 from jaxloss._core.job import Job
-from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.layer_shapes import SMALL_PARTS, Varies, require_variation
+from jaxloss._core.linear_logits import HIGHEST_CAP, LinearLogits, addends, require_addend
 from jaxloss._core.mesh import as_shards, whole_size
-from jaxloss._core.operands import Key, Operands, Part, Shape, part_of, side_of
+from jaxloss._core.operands import (
+    Key,
+    Operands,
+    Part,
+    Shape,
+    addend_name,
+    is_quantised,
+    part_of,
+    side_of,
+)
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._pipeline.arguments import Request, arithmetic_dtype, floats, real, scalar
 
-# A cap of infinity, or one whose reciprocal underflows, means none. This one acts as none.
-_HIGHEST_CAP, _HIGHEST_BIAS = 2.0**60, 2.0**66
+_HIGHEST_BIAS = 2.0**6 * HIGHEST_CAP
 
 
 def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
@@ -73,12 +83,10 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         if name not in exact and value.itemsize > dtype.itemsize:
             operands[name] = value.astype(dtype)
         if part_of(name) is Part.SOFTCAP:
-            operands[name] = jnp.minimum(value.astype(dtype), _HIGHEST_CAP)
+            operands[name] = jnp.minimum(value.astype(dtype), HIGHEST_CAP)
         if part_of(name) is Part.BIAS and Part.SOFTCAP.of(side_of(name)) in operands:
             # The cap saturates all the same, and its slope then meets no inf * 0.
             operands[name] = jnp.clip(value.astype(dtype), -_HIGHEST_BIAS, _HIGHEST_BIAS)
-    # Read now: a backend is traced later, outside the user's `with` block.
-    precision = jax.config.jax_default_matmul_precision
     job = Job(
         formula,
         request.settings,
@@ -87,7 +95,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         view.class_axis,
         (),
         request.implementation,
-        precision,
+        _matmul_precision(arrays),
         int(request.memory_limit),
         request.hints,
     )
@@ -103,16 +111,17 @@ def batch_size(request: Request, arrays: dict[str, Any]) -> Any:
     return whole_size((*shape, 1)[0], shards)
 
 
+def _matmul_precision(arrays: dict[str, Any]) -> Any:
+    """It is read now: a backend is traced later, outside the user's `with` block."""
+    layers = (addends(value) for value in arrays.values() if isinstance(value, LinearLogits))
+    default = jax.config.jax_default_matmul_precision or "default"
+    asked = {layer.precision or default for layer in itertools.chain(*layers)} or {default}
+    # One precision serves all the matmuls of a job, so it must be no lower than any.
+    return asked.pop() if len(asked) == 1 else "highest"
+
+
 def _shape(name: str, predictions: Any) -> Shape:
-    if not isinstance(predictions, LinearLogits):
-        return real(name, predictions).shape
-    features, kernel = jnp.shape(predictions.features), jnp.shape(predictions.kernel)
-    if len(kernel) != 2 or features[-1:] != kernel[:1]:
-        raise ValueError(
-            "features must be [..., D] and kernel [D, C], as in Flax's Dense, but they have "
-            f"shapes {features} and {kernel}. For a tied head, pass embedding.T."
-        )
-    return features[:-1] + kernel[1:]
+    return (predictions if isinstance(predictions, LinearLogits) else real(name, predictions)).shape
 
 
 class _View:
@@ -142,19 +151,23 @@ class _View:
         self._require_shape(name, array.shape, operand.hint or hint)
         return self._with_one_class_axis(array)
 
-    def linear(self, name: str, layer: LinearLogits, hint: str) -> Operands:
-        self._require_shape(name, _shape(name, layer), hint)
-        kernel = floats("kernel", layer.kernel)
-        parts = {
-            Part.FEATURES: floats("features", layer.features),
-            Part.KERNEL: kernel.reshape((1,) * (self.rank - 1) + kernel.shape),
-        }
-        for part in (Part.SCALE, Part.SOFTCAP):
-            if (value := getattr(layer, part)) is not None:
-                parts[part] = self.with_rank(scalar(part, value))
-        if layer.bias is not None:
-            parts[Part.BIAS] = self._scalar_or_last_axis("bias", real("bias", layer.bias))
-        return {part.of(name): array for part, array in parts.items()}
+    def linear(self, side: str, logits: LinearLogits, hint: str) -> Operands:
+        self._require_shape(side, logits.shape, hint)
+        found = {}
+        for place, layer in enumerate(addends(logits)):
+            if place:
+                require_addend(layer, self.shape, ValueError)
+            name, kernel = addend_name(side, place), real("kernel", layer.kernel)
+            kernel = kernel if is_quantised(kernel) else floats("kernel", kernel)
+            found[Part.FEATURES.of(name)] = floats("features", layer.features)
+            found[Part.KERNEL.of(name)] = kernel.reshape((1,) * (self.rank - 1) + kernel.shape)
+            for part, ways in SMALL_PARTS.items():
+                if not isinstance(value := getattr(layer, part), LinearLogits | None):
+                    array = real(part, value)
+                    varies = require_variation(part, array, self.shape, ValueError, *ways)
+                    array = array.reshape(()) if varies is Varies.NOT else array
+                    found[part.of(side if part is Part.BIAS else name)] = self.with_rank(array)
+        return found
 
     def per_term(self, name: str, array: Array) -> Array:
         """A scalar, or an array of the terms' rank whose size-1 axes broadcast."""

@@ -1,7 +1,6 @@
 """Runs a job on each device's share of its operands, where a kernel is safe."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -119,7 +118,8 @@ def _layout(job: Job, operands: Operands, devices: AbstractMesh) -> Layout:
     # One mesh axis can split both examples and classes if the classes can go round a ring.
     # They must then be independent, and no array may run along both.
     spans = [set(axes_of(name, value)) - {None} for name, value in operands.items()]
-    has_ring = is_linear and not job.by_row and all(s == {-1} or -1 not in s for s in spans)
+    are_apart = all(span == {-1} or -1 not in span for span in spans)
+    has_ring = is_linear and not job.by_row and are_apart
 
     def split(axis: int, name: str) -> None:
         rivals = [other for other in axes if not has_ring or (other == -1) == (axis == -1)]
@@ -137,9 +137,16 @@ def _layout(job: Job, operands: Operands, devices: AbstractMesh) -> Layout:
     # Types do not show how auto axes split an array. Dense logits are left to the compiler,
     # because a wrong guess would move them. `LinearLogits` do not exist yet, so any will do.
     if is_linear and all(isinstance(size, int) and size for size in shape):
-        for mesh_axis, axis in itertools.product(devices.auto_axes, axes):
-            if devices.shape[mesh_axis] > 1:
-                split(axis, mesh_axis)
+        for mesh_axis in (name for name in devices.auto_axes if devices.shape[name] > 1):
+            own = [
+                size // math.prod(devices.shape[k] for k in axes[a])
+                for a, size in zip(axes, shape, strict=True)
+            ]
+            # Every device needs all of the factor that is not split, so split the larger.
+            by_class = are_apart and math.prod(own[:-1]) < own[-1]
+            for axis in sorted(axes, key=lambda axis: (axis == -1) != by_class):
+                if not (by_class and mesh_axis in axes[-1]):
+                    split(axis, mesh_axis)
     return Layout(tuple(axes.values()))
 
 

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends.head.forward import Forward, Listed, at
-from jaxloss._backends.head.layer import BlockedLayer, cap_slope
-from jaxloss._backends.head.types import Factored
+from jaxloss._backends.head.layer import BlockedLayer
+from jaxloss._backends.head.types import Factored, Vectors
 from jaxloss._core import mesh
 from jaxloss._core.numerics import times
 from jaxloss._core.softmax import LogitGrad, Slopes, Softmax, at_listed
@@ -34,7 +34,7 @@ def logits_gradient(
     listed: Listed,
     softmax: Softmax,
     slopes: Slopes,
-    softcap: Array | None,
+    vectors: Vectors,
     class_weights: Array,
     keep: Array,
 ) -> tuple[Factored, Array | None]:
@@ -61,7 +61,7 @@ def logits_gradient(
     gamma, is_apart = dz.gamma, stored is not None and stored.cap_slopes is not None
     if is_apart and gamma is not None:
         entries, gamma = entries - times(gamma, at(class_weights, local)), None
-    entries = jnp.where(is_used, entries * cap_slope(logits, softcap), 0.0)
+    entries = jnp.where(is_used, entries * vectors.cap_slope(logits), 0.0)
     if dz.beta is not None or is_apart:
         found = Factored(keep.astype(entries.dtype), local, entries, applied=dz)
         return found._replace(class_weights=class_weights if is_apart else None), gamma

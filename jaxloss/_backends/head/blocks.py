@@ -26,6 +26,7 @@ from jaxloss._core.operands import (
 )
 
 type Evaluate = Callable[[Job, Operands, Wanted], Operands]
+_BY_CLASS = (Part.KERNEL, Part.BIAS, Part.SCALE)  # These parts may have a value for each class.
 
 
 @jax.tree_util.register_dataclass
@@ -214,8 +215,10 @@ def has_many_layers(job: Job, operands: Operands) -> bool:
 
 def _layers(operands: Operands) -> list[Array]:
     """A block can give each example its own scalars, but not its own row or matrix."""
-    rows = (v for k, v in operands.items() if part_of(k) is Part.BIAS and v.shape[-1] != 1)
-    return [*rows, *(value for name, value in operands.items() if part_of(name) is Part.KERNEL)]
+    parts = ((part_of(name), value) for name, value in operands.items())
+    return [
+        v for part, v in parts if part is Part.KERNEL or (part in _BY_CLASS and v.shape[-1] != 1)
+    ]
 
 
 def cleared(operands: Operands) -> Operands:
@@ -227,10 +230,7 @@ def cleared(operands: Operands) -> Operands:
     for mask in [operands[name] for name in (Key.WHERE, Key.CLASS_MASK) if name in operands]:
         used = mask.any(range(mask.ndim - 1))
         for name, value in operands.items():
-            if (
-                part_of(name) in (Part.KERNEL, Part.BIAS)
-                and value.shape[-1] == classes == used.size
-            ):
+            if part_of(name) in _BY_CLASS and value.shape[-1] == classes == used.size:
                 keep = used.reshape(*[1] * (value.ndim - 1), classes)
                 operands[name] = jnp.where(keep, value, jnp.zeros((), value.dtype))
     return operands

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxloss._backends.head import sums
 from jaxloss._backends.head.blocks import Rows
-from jaxloss._backends.head.layer import BIAS, BlockedLayer, Totals, cap_slope
+from jaxloss._backends.head.layer import BIAS, BlockedLayer, Totals
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.types import Engine, Factored, Gradients, Head, Stored, Sums, Tile
 from jaxloss._core.job import Job, weighed
@@ -32,7 +32,7 @@ class Rule:
         operands = tile.vectors.own | {"logits": logits, "labels": tile.hits}
         operands |= {} if tile.class_mask is None else {Key.CLASS_MASK: tile.class_mask}
         slopes = self.job.element_gradient(operands | {Key.COTANGENT: jnp.ones((), self.job.dtype)})
-        slopes *= cap_slope(logits, tile.vectors.softcap)
+        slopes *= tile.vectors.cap_slope(logits)
         terms = weighed(self.job.element_terms(operands), operands)
         return Stored(slopes), Sums(total=terms, slope=slopes if self.sums_slopes else None)
 

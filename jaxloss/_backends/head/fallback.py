@@ -1,13 +1,16 @@
 """Any formula on layers: it builds the logits of one block, and hands them to a dense backend."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxloss._backends.head import blocks, plan
 from jaxloss._backends.head.blocks import Blocks, Evaluate, Rows
+from jaxloss._backends.head.pieces import cut, in_pieces, put
 from jaxloss._backends.head.problem import matmul_dtype, problem_of
 from jaxloss._backends.head.xla_engine import contract
 from jaxloss._core.backend import Target
@@ -19,10 +22,15 @@ from jaxloss._core.operands import (
     Operands,
     Part,
     Wanted,
-    layer_parts,
+    addends_of,
+    is_quantised,
     linear_sides,
     part_of,
+    side_of,
 )
+from jaxloss._core.softmax import required
+
+_AFTER_THE_SUM = (Part.BIAS, Part.SOFTCAP, Part.OUTER)
 
 
 def evaluate(
@@ -39,11 +47,13 @@ def evaluate(
 
     def logit_bytes(side: str) -> int:
         """With its gradient. An entry of a kernel matrix takes about as many."""
-        if not layer_parts(wanted, side):
-            return job.dtype.itemsize
-        if is_kernel and layer_parts(operands, side).keys() > {*MATRICES}:
-            return 3 * job.dtype.itemsize  # The product stays, and the gradient is rounded later.
-        return job.dtype.itemsize + matmul_dtype(job, operands, side).itemsize
+        count = len(addends_of(operands, side))
+        if not _of_side(wanted, side):
+            return count * job.dtype.itemsize
+        if is_kernel and len(_of_side(operands, side)) > len(MATRICES):
+            # The products stay, and the gradient is rounded later.
+            return (count + 2) * job.dtype.itemsize
+        return count * (job.dtype.itemsize + matmul_dtype(job, operands, side).itemsize)
 
     problem = partial(
         problem_of, target=target, stored=sum(map(logit_bytes, linear_sides(operands)))
@@ -51,7 +61,9 @@ def evaluate(
 
     def one_layer(job: Job, operands: Operands, wanted: Wanted) -> Operands:
         chosen = plan.in_dense_blocks(problem(job, operands))
-        chunk = partial(in_blocks, partial(_block, dense, target), chosen.walk, target)
+        chunk = partial(
+            in_blocks, partial(_block, dense, chosen.piece, target), chosen.walk, target
+        )
         return blocks.in_chunks(chunk, chosen.classes, target, job, operands, wanted)
 
     at_once = plan.logits_at_once(problem(job, operands))
@@ -88,9 +100,10 @@ def in_blocks(
 
 
 def _block(
-    dense: Evaluate, target: Target, job: Job, operands: Operands, wanted: Wanted
+    dense: Evaluate, piece: int, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
-    layers = {side: _Logits(job, side, operands, wanted, target) for side in linear_sides(operands)}
+    sides = linear_sides(operands)
+    layers = {side: _Logits(job, side, operands, wanted, piece, target) for side in sides}
     operands = {k: v for k, v in operands.items() if not part_of(k)}
     asked = {k: v for k, v in wanted.items() if not part_of(k)}
     asked |= {side: layer.gradient_dtype for side, layer in layers.items() if layer.wanted}
@@ -100,29 +113,80 @@ def _block(
     return found
 
 
-class _Logits:
-    """One block of one layer: its logits, and the way back from their gradient."""
+def _of_side[T](named: dict[str, T], side: str) -> dict[str, T]:
+    return {k: v for k, v in named.items() if part_of(k) and side_of(k) == side}
 
-    def __init__(self, job: Job, side: str, operands: Operands, wanted: Wanted, target: Target):
-        self._job, self._side, self.wanted = job, side, layer_parts(wanted, side)
-        small = layer_parts(operands, side)
-        self._features, (self._kernel,) = small.pop(Part.FEATURES), small.pop(Part.KERNEL)
-        small = {k: job.decoded(Part(k).of(side), v.astype(job.dtype)) for k, v in small.items()}
-        # A CPU lacks some batched products in bfloat16, and plain code must run anywhere.
-        is_widened = target.platform in ("cpu", None)
-        self._dtype = job.dtype if is_widened else matmul_dtype(job, operands, side)
-        products = self._contract("bd,dc->bc", self._features, self._kernel, job.dtype)
-        self.logits, self._pull_back = jax.vjp(lambda p, small: finish(p, **small), products, small)
+
+class _Logits:
+    """One block of one side: its logits, and the way back from their gradient."""
+
+    def __init__(
+        self, job: Job, side: str, operands: Operands, wanted: Wanted, piece: int, target: Target
+    ):
+        self._dtype, self.wanted, names = (
+            job.dtype,
+            _of_side(wanted, side),
+            addends_of(operands, side),
+        )
+        self._layers = {name: _Product(job, name, operands, piece, target) for name in names}
+        small = {k: v for k, v in _of_side(operands, side).items() if part_of(k) not in MATRICES}
+        small = {name: job.decoded(name, value.astype(job.dtype)) for name, value in small.items()}
+
+        def logits(products: Operands, small: Operands) -> Array:
+            terms = (finish(products[name], small.get(Part.SCALE.of(name))) for name in names)
+            bias, softcap, outer = (small.get(part.of(side)) for part in _AFTER_THE_SUM)
+            return finish(reduce(jnp.add, terms), None, bias, softcap, outer)
+
+        products = {name: layer.products() for name, layer in self._layers.items()}
+        self.logits, self._pull_back = jax.vjp(logits, products, small)
         # The gradient is rounded once, on its way into the matmuls.
-        self.gradient_dtype = job.dtype if small else self._dtype
+        dtypes = {layer.dtype for layer in self._layers.values()}
+        self.gradient_dtype = job.dtype if small or len(dtypes) > 1 else dtypes.pop()
 
     def gradients(self, of_logits: Array) -> Operands:
-        of_products, found = self._pull_back(of_logits.astype(self._job.dtype))
-        if dtype := self.wanted.get(Part.FEATURES):
-            found[Part.FEATURES] = self._contract("bc,dc->bd", of_products, self._kernel, dtype)
-        if dtype := self.wanted.get(Part.KERNEL):
-            found[Part.KERNEL] = self._contract("bd,bc->dc", self._features, of_products, dtype)
-        return {Part(part).of(self._side): found[part] for part in self.wanted}
+        of_products, found = self._pull_back(of_logits.astype(self._dtype))
+        for name, layer in self._layers.items():
+            if dtype := self.wanted.get(features := Part.FEATURES.of(name)):
+                found[features] = layer.features_gradient(of_products[name], dtype)
+            if dtype := self.wanted.get(kernel := Part.KERNEL.of(name)):
+                found[kernel] = layer.kernel_gradient(of_products[name], dtype)
+        return {name: found[name] for name in self.wanted}
 
-    def _contract(self, subscripts: str, a: Array, b: Array, result: np.dtype) -> Array:
-        return contract(self._job, subscripts, a, b, self._dtype, result)
+
+class _Product:
+    """The three matmuls of one layer. A quantised kernel is widened a `piece` at a time."""
+
+    def __init__(self, job: Job, name: str, operands: Operands, piece: int, target: Target):
+        self._features, (self._kernel,) = (operands[part.of(name)] for part in MATRICES)
+        # A CPU lacks some batched products in bfloat16, and plain code must run anywhere.
+        is_widened = target.platform in ("cpu", None)
+        self.dtype = job.dtype if is_widened else matmul_dtype(job, operands, name)
+        self._job, self._contract = job, partial(contract, job, dtype=self.dtype)
+        sizes = *self._features.shape, *self._kernel.shape
+        is_cut = is_quantised(self._kernel) and all(isinstance(size, int) for size in sizes)
+        self._piece = piece if is_cut and piece < self._kernel.shape[1] else None
+
+    def products(self) -> Array:
+        def of(kernel: Array) -> Array:
+            return self._contract("bd,dc->bc", self._features, kernel, result=self._job.dtype)
+
+        def step(start: Array, size: int, products: Array) -> Array:
+            return put(start, products, of(cut(self._kernel, start, size)))
+
+        return self._in_pieces(step, self._kernel.shape[1]) if self._piece else of(self._kernel)
+
+    def features_gradient(self, of_products: Array, dtype: np.dtype) -> Array:
+        def step(start: Array, size: int, total: Array) -> Array:
+            factors = (cut(factor, start, size) for factor in (of_products, self._kernel))
+            return total + self._contract("bc,dc->bd", *factors, result=total.dtype)
+
+        if self._piece:
+            return self._in_pieces(step, len(self._kernel))
+        return self._contract("bc,dc->bd", of_products, self._kernel, result=dtype)
+
+    def kernel_gradient(self, of_products: Array, dtype: np.dtype) -> Array:
+        return self._contract("bd,bc->dc", self._features, of_products, result=dtype)
+
+    def _in_pieces(self, step: Callable[[Array, int, Array], Array], width: int) -> Array:
+        zeros = jnp.zeros_like(self._features, self._job.dtype, (len(self._features), width))
+        return in_pieces(self._kernel.shape[1], required(self._piece), step, zeros)

@@ -5,6 +5,7 @@ product give beforehand. That spares a matmul for the maxima.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._backends.head import sums
-from jaxloss._backends.head.layer import BlockedLayer, cap_slope
+from jaxloss._backends.head.layer import BlockedLayer
 from jaxloss._backends.head.plan import LISTED_AT_ONCE
-from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile
+from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile, Vectors
 from jaxloss._core import mesh
 from jaxloss._core.numerics import lowest, times
 from jaxloss._core.softmax import Entropy, Softmax, Uniform
@@ -52,15 +53,21 @@ class Exponentials:
             return values if mask is None else jnp.where(mask, values, otherwise)
 
         inputs: Inputs = tile.vectors.own
-        logits = tile.vectors.logits(tile.products, tile.tanh)
+        logits = _logits(tile.vectors, tile.products, tile.tanh)
         counted, gap = unmasked(logits, -jnp.inf), None
         others = jnp.where(tile.hits, 0.0, jnp.exp(counted - inputs.shift))
         if self.smooths:
             gap, weights = inputs.shift - logits, inputs.class_weights
             gap = unmasked(gap if weights is None else times(weights, gap), 0.0)
-        slope = cap_slope(logits, tile.vectors.softcap)
+        slope = tile.vectors.cap_slope(logits)
         stored = Stored(others, slope) if self.stores_cap_slopes else Stored(others * slope)
         return stored, Sums(total=others, peak=counted, gap=gap)
+
+
+def _logits(vectors: Vectors, products: Array, tanh: Callable[[Array], Array] = jnp.tanh) -> Array:
+    """The highest number stands for infinity. Unless a factor follows it, the bias shows that."""
+    logits = vectors.logits(products, tanh)
+    return logits if vectors.outer is None else jnp.minimum(logits, -lowest(logits.dtype))
 
 
 class Listed(NamedTuple):
@@ -91,7 +98,7 @@ def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
     vectors, products = block.vectors, lax.map(product, local.T, batch_size=LISTED_AT_ONCE).T
     vectors = vectors if vectors.bias is None else vectors._replace(bias=at(vectors.bias, local))
     columns = listed.everywhere(local + mesh.first_index(layer.classes, shards) + 1) - 1
-    logits = jnp.where(columns >= 0, listed.everywhere(vectors.logits(products)), -jnp.inf)
+    logits = jnp.where(columns >= 0, listed.everywhere(_logits(vectors, products)), -jnp.inf)
     # Computed anew and rounded differently, the anchor's logit would not cancel its shift.
     return listed._replace(columns=columns, logits=lax.optimization_barrier(logits))
 

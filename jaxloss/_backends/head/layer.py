@@ -13,7 +13,7 @@ from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import padded
 from jaxloss._core.operands import Key, Operands, Part, Wanted, layer_parts
 
-FEATURES, KERNEL, BIAS, SCALE, SOFTCAP = (part.of() for part in Part)
+FEATURES, KERNEL, BIAS, SCALE, SOFTCAP, OUTER = (part.of() for part in Part)
 
 
 class Totals(NamedTuple):
@@ -67,7 +67,7 @@ class BlockedLayer:
             rows.masked(indices, -1),
             rows.keep.sum(dtype=jnp.int32)[None],
             self.class_mask,
-            Vectors(bias, small.get(SCALE), small.get(SOFTCAP), own),
+            Vectors(bias, small.get(SCALE), small.get(SOFTCAP), small.get(OUTER), own),
         )
 
     def per_class(self, vector: Array) -> Array:
@@ -106,11 +106,3 @@ class BlockedLayer:
     def _zeros(self, *shape: int) -> Array:
         type_ = self.job.result_type(KERNEL, self.job.dtype, self._operands)
         return self.job.zeros_of(type_, shape)
-
-
-def cap_slope(logits: Array, softcap: Array | None) -> Array | float:
-    """Of the capped `logits` in the uncapped."""
-    if softcap is None:
-        return 1.0
-    saturation = logits * (1 / softcap)
-    return 1.0 - saturation * saturation

@@ -159,12 +159,17 @@ def on_xla(problem: Problem) -> Plan:
 
 
 def in_dense_blocks(problem: Problem) -> Plan:
-    """For the fallback. `stored` counts the logits and their gradient."""
+    """For the fallback. `stored` counts the logits and their gradient.
+
+    Only a quantised kernel is multiplied in pieces.
+    """
     logits = logits_at_once(problem)
     classes = _chunk(problem, logits / (problem.examples + problem.depth))
     most = logits // classes
     rows = _even_size(problem.examples, most, _ROUND if _ROUND <= most < problem.examples else 1)
-    return Plan(_stopping_walk(problem, rows) if problem.platform else Walk(rows), classes)
+    walk = _stopping_walk(problem, rows) if problem.platform else Walk(rows)
+    piece = _even_size(classes, share(problem, 1 / 16) / (4 * (rows + problem.depth)), _ROUND)
+    return Plan(walk, classes, piece=piece)
 
 
 def logits_at_once(problem: Problem) -> int:

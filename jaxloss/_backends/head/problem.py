@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloss._backends.head import softmax
-from jaxloss._backends.head.layer import BIAS, KERNEL, SCALE, SOFTCAP
+from jaxloss._backends.head.layer import BIAS, KERNEL, OUTER, SCALE, SOFTCAP
 from jaxloss._backends.head.plan import Problem, known
 from jaxloss._backends.head.types import Head
 from jaxloss._core.backend import Target
@@ -19,11 +19,24 @@ from jaxloss._core.operands import (
     Operands,
     Part,
     Wanted,
+    addends_of,
     axes_of,
+    is_quantised,
     layer_parts,
     linear_sides,
     part_of,
 )
+
+
+def unsupported_layer(operands: Operands) -> str | None:
+    sides = linear_sides(operands)
+    if any(len(addends_of(operands, side)) > 1 for side in sides):
+        return "a sum of layers"
+    if any(is_quantised(operands[Part.KERNEL.of(side)]) for side in sides):
+        return "a quantised kernel"
+    if any(part_of(name) is Part.SCALE and v.shape[-1] != 1 for name, v in operands.items()):
+        return "a scale for each class"
+    return None
 
 
 def unsupported(job: Job, operands: Operands) -> str | None:
@@ -43,7 +56,7 @@ def unsupported(job: Job, operands: Operands) -> str | None:
         return "an array with a value for each logit"
     if job.by_row and -1 not in spans.get(BIAS, {-1}) and spans[BIAS]:
         return "a bias for each example"
-    return None
+    return unsupported_layer(operands)
 
 
 def written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
@@ -51,7 +64,7 @@ def written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
 
     def is_written(name: str) -> bool:
         if name not in operands or part_of(name):
-            return name != SOFTCAP
+            return name not in (SOFTCAP, OUTER)
         if job.by_row:
             return name != "class_weights" or "label_smoothing" not in operands
         return name == Key.WEIGHTS and operands[name].shape[-1] == 1
@@ -62,13 +75,14 @@ def written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
 def matmul_dtype(job: Job, operands: Operands, side: str = "logits") -> np.dtype:
     """bfloat16 stays as it is. In float16, small gradients would underflow."""
     features, kernel = (operands[part.of(side)] for part in MATRICES)
-    is_native = features.dtype == kernel.dtype == jnp.bfloat16 and job.dtype == jnp.float32
+    is_narrow = kernel.dtype == jnp.bfloat16 or is_quantised(kernel)
+    is_native = is_narrow and features.dtype == jnp.bfloat16 and job.dtype == jnp.float32
     return features.dtype if is_native else job.dtype
 
 
 def problem_of(job: Job, operands: Operands, target: Target, stored: int = 0) -> Problem:
     *examples, classes = map(known, job.shape(operands))
-    depth = max(known(operands[Part.KERNEL.of(side)].shape[-2]) for side in linear_sides(operands))
+    depth = max(known(v.shape[-2]) for name, v in operands.items() if part_of(name) is Part.KERNEL)
     is_masked = Key.WHERE in operands and math.prod(operands[Key.WHERE].shape[:-1]) != 1
     sizes = math.prod(examples), depth, classes, job.memory_limit
     return Problem(*sizes, target.platform, job.by_row, is_masked, stored=stored)

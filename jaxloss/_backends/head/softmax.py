@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxloss._backends.head import backward, forward, kept
 from jaxloss._backends.head.blocks import Rows
 from jaxloss._backends.head.forward import Exponentials, Forward, Listed
-from jaxloss._backends.head.layer import BIAS, SOFTCAP, BlockedLayer, Totals
+from jaxloss._backends.head.layer import BIAS, OUTER, SOFTCAP, BlockedLayer, Totals
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.smoothing import Smoothing
 from jaxloss._backends.head.types import Block, Engine, Gradients, Head
@@ -27,7 +27,7 @@ def epilogue_of(job: Job, operands: Operands, has_gradient: bool) -> tuple[Expon
     # A kept block must suit whichever cotangents arrive.
     has_beta = job.formula.has_entropy_slope or "entropy" in head.of_statistics
     has_beta = has_gradient and (has_entropy if job.kept else has_beta)
-    apart = has_gradient and SOFTCAP in operands and (smooths or has_beta)
+    apart = has_gradient and (SOFTCAP in operands or OUTER in operands) and (smooths or has_beta)
     predicts = has_beta or "prediction" in job.statistics
     return Exponentials(job.dtype, predicts, has_entropy, smooths, apart), has_beta or apart
 
@@ -81,9 +81,8 @@ class _Run:
         if not self.has_gradient:
             return layer.added(rows, totals, block, results, Gradients())
 
-        softcap, weights = block.vectors.softcap, self._class_weights
         dz, gamma = backward.logits_gradient(
-            layer, swept, listed, softmax, slopes, softcap, weights, rows.keep
+            layer, swept, listed, softmax, slopes, block.vectors, self._class_weights, rows.keep
         )
         block = forward.shifted(block, swept.shift)
         gradients = layer.engine.gradients(self.epilogue, block, swept.stored, dz, asked)
@@ -96,7 +95,7 @@ class _Run:
         layer, shards, highest = self.layer, self.job.class_shards, -lowest(self.job.dtype)
         small = layer.small_operands(rows)
         small = self.job.with_valid_labels(small, mesh.whole_size(layer.classes, shards))
-        if BIAS in small:
+        if BIAS in small and OUTER not in small:
             small[BIAS] = jnp.minimum(small[BIAS], highest)
         # Sparse labels already count from this device's first class.
         first = 0 if Key.INDICES in small else mesh.first_index(layer.classes, shards)

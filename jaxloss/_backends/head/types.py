@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
-from jaxloss._core.linear_logits import finish
+from jaxloss._core.linear_logits import cap_slope, finish
 from jaxloss._core.operands import COTANGENT_OF, Key, part_of
 from jaxloss._core.softmax import LogitGrad
 
@@ -51,10 +51,14 @@ class Vectors(NamedTuple):
     bias: Array | None
     scale: Array | None
     softcap: Array | None
+    outer: Array | None
     own: Any  # The epilogue's own record.
 
     def logits(self, products: Array, tanh: Callable[[Array], Array] = jnp.tanh) -> Array:
-        return finish(products, self.scale, self.bias, self.softcap, tanh)
+        return finish(products, self.scale, self.bias, self.softcap, self.outer, tanh)
+
+    def cap_slope(self, logits: Array) -> Array | float:
+        return cap_slope(logits, self.softcap, self.outer)
 
 
 class Block(NamedTuple):

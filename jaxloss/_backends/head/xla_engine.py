@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._backends.head import sums
+from jaxloss._backends.head.pieces import cut, in_pieces, put
 from jaxloss._backends.head.plan import PASS_TURNS, Plan
 from jaxloss._backends.head.storing import Storing, swept_types
 from jaxloss._backends.head.types import Block, Epilogue, Gradients, Sums, Swept, Tile
@@ -23,7 +24,7 @@ from jaxloss._core.numerics import ceil_div, padded
 
 def contract(job: Job, subscripts: str, a: Array, b: Array, dtype: np.dtype, result: Any) -> Array:
     """A matmul in `dtype`. It sums in the job's, and rounds only if `result` is `dtype`."""
-    options: dict[str, Any] = {"precision": job.matmul_precision or "default"}
+    options: dict[str, Any] = {"precision": job.matmul_precision}
     options["preferred_element_type"] = result if result == dtype else job.dtype
     return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), **options)
 
@@ -51,21 +52,21 @@ class XlaEngine(Storing):
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:
         def step(start: Array, size: int, swept: Swept) -> Swept:
-            def cut(array: Array) -> Array:
-                return _cut(array, start, size) if array.shape[1] > 1 else array
+            def own(array: Array) -> Array:
+                return cut(array, start, size) if array.shape[1] > 1 else array
 
             products = self._contract(f"bd,{self._axes}->bc", block.features, block, start, size)
             hits = block.indices - start == jnp.arange(size, dtype=jnp.int32)[None]
-            class_mask, vectors = jax.tree.map(cut, (block.class_mask, block.vectors))
+            class_mask, vectors = jax.tree.map(own, (block.class_mask, block.vectors))
             stored, summands = epilogue(Tile(products, hits, class_mask, vectors, jnp.tanh))
             found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self.target.platform))
             part = start // self.plan.piece
             return Swept(
                 jax.tree.map(lambda parts, new: parts.at[part].set(new), swept.sums, found),
-                swept.stored and jax.tree.map(partial(_put, start), swept.stored, stored),
+                swept.stored and jax.tree.map(partial(put, start), swept.stored, stored),
             )
 
-        every_piece = partial(self._in_pieces, self.plan.piece, step)
+        every_piece = partial(in_pieces, self.plan.width, self.plan.piece, step)
         if into is not None:
             return lax.cond(block.live[0] > 0, every_piece, lambda swept: swept, into)
         shape = len(block.features), self.plan.width
@@ -74,21 +75,21 @@ class XlaEngine(Storing):
 
     def times_matrix(self, values: Array, block: Block) -> Array:
         def step(start: Array, size: int, total: Array) -> Array:
-            left = _cut(values, start, size)
+            left = cut(values, start, size)
             return total + self._contract(f"bc,{self._axes}->bd", left, block, start, size)
 
         zeros = varying(jnp.zeros(block.features.shape, self.job.dtype), varying_axes(values))
-        return self._in_pieces(self.plan.gradient_piece, step, zeros)
+        return in_pieces(self.plan.width, self.plan.gradient_piece, step, zeros)
 
     def over_examples(self, left: Array, values: Array, block: Block, result: Any) -> Array:
         def step(start: Array, size: int, total: Array) -> Array:
-            right = _cut(values, start, size)
+            right = cut(values, start, size)
             product = contract(self.job, "bd,bc->dc", left, right, self.dtype, self.job.dtype)
-            return _put(start, total, _cut(total, start, size) + product if adds else product)
+            return put(start, total, cut(total, start, size) + product if adds else product)
 
         adds, shape = isinstance(result, Array), (left.shape[1], self.plan.width)
         total = result if adds else self._blank(block, jax.ShapeDtypeStruct(shape, result))
-        return self._in_pieces(self.plan.gradient_piece, step, total)
+        return in_pieces(self.plan.width, self.plan.gradient_piece, step, total)
 
     def overwritten(
         self, of: Callable[..., Array], blocks: Any, of_rows: Any, of_classes: Any, live: Array
@@ -99,10 +100,10 @@ class XlaEngine(Storing):
         size = len(first) // turns
 
         def step(turn: Array, first: Array) -> Array:
-            def cut(array: Array) -> Array:
-                return _cut(array, turn * size, size, 0).astype(self.job.dtype)
+            def own(array: Array) -> Array:
+                return cut(array, turn * size, size, 0).astype(self.job.dtype)
 
-            parts = jax.tree.map(cut, (jax.tree.unflatten(structure, [first, *others]), of_rows))
+            parts = jax.tree.map(own, (jax.tree.unflatten(structure, [first, *others]), of_rows))
             found = of(*parts, of_classes).astype(first.dtype)
             return lax.dynamic_update_slice_in_dim(first, found, turn * size, 0)
 
@@ -111,33 +112,12 @@ class XlaEngine(Storing):
     def _contract(
         self, subscripts: str, left: Array, block: Block, start: Array, size: int
     ) -> Array:
-        right = _cut(block.matrix, start, size, self._axes.index("c"))
+        right = cut(block.matrix, start, size, self._axes.index("c"))
         return contract(self.job, subscripts, left, right, self.dtype, self.job.dtype)
 
     def _blank(self, block: Block, type_: jax.ShapeDtypeStruct) -> Array:
         blank = self.target.blank(jnp.zeros(type_.shape, type_.dtype))
         return varying(blank, varying_axes(*jax.tree.leaves(block)))
-
-    def _in_pieces[T](self, size: int, step: Callable[[Array, int, T], T], carried: T) -> T:
-        count, left_over = divmod(self.plan.width, size)
-        if (count, left_over) == (1, 0):
-            return step(jnp.int32(0), size, carried)
-        # The piece that is left over goes first, or XLA would copy what the loop carries.
-        carried = step(jnp.int32(count * size), left_over, carried) if left_over else carried
-        return lax.fori_loop(
-            jnp.int32(0), jnp.int32(count), lambda i, c: step(i * size, size, c), carried
-        )
-
-
-def _cut(array: Array, start: Array, size: int, axis: int = 1) -> Array:
-    is_whole = size == array.shape[axis]
-    return array if is_whole else lax.dynamic_slice_in_dim(array, start, size, axis)
-
-
-def _put(start: Array, array: Array, piece: Array) -> Array:
-    if piece.shape == array.shape:
-        return piece.astype(array.dtype)
-    return lax.dynamic_update_slice_in_dim(array, piece.astype(array.dtype), start, 1)
 
 
 class _Lanes(NamedTuple):

@@ -14,7 +14,7 @@ from jaxloss._backends.mosaic_gpu import geometry, hardware, tensor_cores
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
-from jaxloss._core.operands import Key, Operands, Wanted, linear_sides
+from jaxloss._core.operands import Key, Operands, Part, Wanted, linear_sides, part_of
 
 IMPLEMENTATION = "mosaic_gpu"
 
@@ -38,7 +38,8 @@ def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
         return "only the losses on logits have kernels"
     if not all(isinstance(size, int) for value in operands.values() for size in value.shape):
         return "the kernels need static shapes"
-    floats = [v.dtype for v in operands.values() if jnp.issubdtype(v.dtype, jnp.floating)]
+    dtypes = (v.dtype for name, v in operands.items() if part_of(name) is not Part.KERNEL)
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     if others := [dtype for dtype in (job.dtype, *floats) if dtype not in _FLOATS]:
         return f"the kernels take float32, bfloat16 and float16, not {others[0]}"
     if linear_sides(operands):

@@ -23,7 +23,8 @@ from jaxloss._core.operands import (
 def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     if gpu.capability != HOPPER:
         return "the tensor-core kernels need compute capability 9.0 exactly"
-    if not _has_groups(job, operands) and (obstacle := problem.unsupported(job, operands)):
+    obstacle = None if _has_groups(job, operands) else problem.unsupported(job, operands)
+    if obstacle := obstacle or problem.unsupported_layer(operands):
         return f"the tensor-core kernels cannot take {obstacle}"
     dtypes = {str(value.dtype) for name, value in operands.items() if part_of(name) in MATRICES}
     if others := dtypes - {"bfloat16"}:
@@ -32,7 +33,8 @@ def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
 
 
 def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
-    sizes, has_cap = problem.problem_of(job, operands, target), Part.SOFTCAP.of() in operands
+    sizes = problem.problem_of(job, operands, target)
+    has_cap = Part.SOFTCAP.of() in operands or Part.OUTER.of() in operands
     return wanted == _written(job, operands, wanted) and plan.suits_tensor_cores(sizes, has_cap)
 
 

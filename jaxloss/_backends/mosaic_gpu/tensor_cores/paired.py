@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from jaxloss._backends.head.layer import cap_slope
 from jaxloss._backends.head.plan import PAIRED_GROUP as GROUP
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import launch
@@ -17,7 +16,7 @@ from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import Matmul, Scratch, se
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_spread, spread
 from jaxloss._core.formula import Group, Row, Tile, unmasked
 from jaxloss._core.job import Job
-from jaxloss._core.linear_logits import finish
+from jaxloss._core.linear_logits import cap_slope, finish
 from jaxloss._core.numerics import lowest, using_reciprocal
 from jaxloss._core.operands import MATRICES, Key, Operands, Part, layer_parts, linear_sides, part_of
 from jaxloss._core.softmax import required
@@ -97,7 +96,7 @@ def _of_a_group(job: Job, sides: list[str], side: str | None, tile: Tile) -> Gro
     merged, stored = saved.merged(tile), None
     if side:
         parts = job.formula.rule(tile, jnp.float32(1), saved)[side], merged[side][1]
-        of_cap = cap_slope(tile[side], tile.get(Part.SOFTCAP.of(side)))
+        of_cap = cap_slope(tile[side], *(tile.get(p.of(side)) for p in (Part.SOFTCAP, Part.OUTER)))
         stored = Parts(*(unmasked(tile, part * of_cap) for part in parts))
     return Groups(loss.max(1), {k: (row.peaks[k], merged[k][0].max(1)) for k in sides}, stored)
 
