@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from benchmarks import h100, inputs, layer_jobs, report
+from benchmarks import h100, inputs, jax_peers, layer_jobs, report
 
 BF16, SHAPE, ROWS = jnp.bfloat16, (65536, 8192), P("x")
 _sigmoid = partial(jaxloss.sigmoid_binary_cross_entropy, reduction="mean")
@@ -53,41 +54,65 @@ STEPS = {
     "CLIP": (layer_jobs.clip, _PAIRS[:3], (ROWS, ROWS, P()), {"axis_name": "x"}),
 }
 MODES = ["shard_map", "explicit axes", "auto axes"]
+# For auto axes: how the features and the kernel matrix of one head are split.
+SPLIT_HEAD = inputs.head(8192, 2048, 128256, jnp.float32)
+SPLITS = {"by class": (P(), P(None, "x")), "by depth": (ROWS, ROWS), "not at all": (ROWS, P())}
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
 
 
-def compiled_text(loss: Callable, specs: tuple, layouts: tuple, mode: str, devices: list) -> str:
+def compiled(step: Callable, specs: tuple, layouts: tuple, mode: str, devices: list) -> Any:
+    """`step` gives one result for each of its leading inputs, split as that is."""
     axis_type = AxisType.Auto if mode == "auto axes" else AxisType.Explicit
-    mesh = Mesh(np.array(devices), ("x",), (axis_type,))
-    moving = (0,) if len(specs) == 2 else (0, 1)
-    step = jax.grad(loss, moving)
+    mesh, results = Mesh(np.array(devices), ("x",), (axis_type,)), 1 + (len(specs) > 2)
     if mode == "shard_map":
-        step = jax.shard_map(step, mesh=mesh, in_specs=layouts, out_specs=layouts[: len(moving)])
+        step = jax.shard_map(step, mesh=mesh, in_specs=layouts, out_specs=layouts[:results])
     shardings = tuple(NamedSharding(mesh, layout) for layout in layouts)
     types = [
         jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=s)
         for spec, s in zip(specs, shardings, strict=True)
     ]
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = jax.jit(step, out_shardings=shardings[: len(moving)]).trace(*types)
-    return traced.lower(lowering_platforms=("cuda",)).compile().as_text()
+        step = jax.jit(step, out_shardings=shardings[:results], donate_argnums=range(results))
+        traced = step.trace(*types)
+    return traced.lower(lowering_platforms=("cuda",)).compile()
+
+
+def compiled_text(loss: Callable, specs: tuple, layouts: tuple, mode: str, devices: list) -> str:
+    step = jax.grad(loss, (0,) if len(specs) == 2 else (0, 1))
+    return compiled(step, specs, layouts, mode, devices).as_text()
+
+
+def largest(types: str) -> int:
+    """The elements of the largest array among HLO's `types`."""
+    shapes = re.findall(r"\[([\d,]+)]", types)
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
 
 
 def describe(text: str) -> str:
     """The path, and each collective on more than a million elements."""
     entry, found = text.index("\nENTRY"), []
-    pattern = (
-        r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-    )
-    for match in re.finditer(pattern, text):
-        sizes = [
-            math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)]", match[1])
-        ]
+    for match in _COLLECTIVE.finditer(text):
         # An asynchronous collective has a computation of its own, as a loop's body does.
         computation = text[: match.start()].rsplit("\n}", 1)[-1].lstrip()
         in_a_loop = match.start() < entry and not re.match(r"%?(async|wrapped)", computation)
-        if max(sizes, default=0) > 10**6:
+        if largest(match[1]) > 10**6:
             found.append(match[2] + " in a loop" * in_a_loop)
     return ", ".join(["kernel" if 'target="mosaic_gpu' in text else "XLA", *sorted(set(found))])
+
+
+def mebibytes(loss: Callable, layouts: tuple, devices: list) -> tuple[int, int]:
+    """What each device holds, and what it sends round a ring, in a float32 step of descent."""
+
+    def descend(features: jax.Array, kernel: jax.Array, labels: jax.Array) -> tuple:
+        gradients = jax.grad(loss, (0, 1))(features, kernel, labels)
+        return features - gradients[0], kernel - gradients[1]
+
+    step = compiled(descend, SPLIT_HEAD, (*layouts, layouts[0]), "auto axes", devices)
+    moves = _COLLECTIVE.findall(step.as_text())
+    sent = sum(4 * largest(types) * (1 + (kind == "all-reduce")) for types, kind in moves) * 7 // 8
+    return step.memory_analysis().temp_size_in_bytes >> 20, sent >> 20
 
 
 def main() -> None:
@@ -125,13 +150,29 @@ def main() -> None:
     alone = describe(compiled_text(_softmax, _SOFTMAX_INPUTS, (P(), P()), MODES[2], devices[:1]))
     rows.append(["softmax on one of the eight", "", "", alone])
     table = report.table(["loss", *MODES], rows)
-    text = f"Compiled for 8 H100s with jax {jax.__version__}.\n\n{table}"
+    losses = layer_jobs.language_model, jax_peers.head
+    costs = {
+        k: [mebibytes(loss, layouts, devices) for loss in losses] for k, layouts in SPLITS.items()
+    }
+    header = ["matrix split", "temporaries", "unfused Optax's", "sent", "unfused Optax's"]
+    cells = [
+        [k, *(str(n) for pair in zip(*both, strict=True) for n in pair)]
+        for k, both in costs.items()
+    ]
+    text = (
+        f"Compiled for 8 H100s with jax {jax.__version__}.\n\n{table}\n"
+        "MiB on each device under auto axes, for a step of descent on a float32 head of "
+        f"8192×2048×128256:\n\n{report.table(header, cells)}"
+    )
     report.publish(text, "eight-gpus", arguments.out)
     for name, *cells in rows:
         expected = cells[:2] if name in ("sigmoid", "softmax") else cells
         is_repeated = name.startswith("head") and "classes" not in name and "loop" in "".join(cells)
         if any(cell.startswith("XLA") for cell in expected) or is_repeated:
             raise SystemExit(f"{name} lost its kernel, or moves a large array for each block.")
+    for name, ((held, sent), (held_unfused, sent_unfused)) in costs.items():
+        if held >= held_unfused or sent > 2 * sent_unfused:
+            raise SystemExit(f"A head that is split {name} holds or sends too much.")
 
 
 if __name__ == "__main__":
