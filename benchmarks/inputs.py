@@ -43,6 +43,7 @@ def _draw(spec: Input, seed: int) -> Array:
         "uniform": uniform,
         "binary": uniform < spec.parameter,
         "normal": spec.parameter * jax.random.normal(key, spec.shape),
+        "quantised": 254 * uniform - 127,
         "distribution": uniform * 2 / math.prod(spec.shape[-1:]),
         "log_distribution": jnp.log(uniform * 2 / math.prod(spec.shape[-1:])),
     }

@@ -1,5 +1,6 @@
 """A head as people use it: with terms that they average, policy gradients, and stored labels."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,13 @@ from jax import Array
 
 import jaxloss
 from benchmarks import jax_peers
-from benchmarks.inputs import BONUS, CAP, SEQUENCE, SMOOTHING, TOP, head
+from benchmarks.inputs import BONUS, CAP, SEQUENCE, SMOOTHING, TOP, Input, head
 from benchmarks.job import Job, size
 from benchmarks.layer_jobs import distillation, language_model
 from jaxloss import LinearLogits
 
 SHAPES = [(8192, 1024, 151936), (4096, 2560, 128256), (12288, 1536, 65536)]
-LONG = (32768, 1024, 151936)
+LONG, RANK = (32768, 1024, 151936), 16
 
 _integer = partial(jaxloss.softmax_cross_entropy_with_integer_labels, ignore_index=-100)
 _job = partial(Job, moving=2, memory_bound=False, is_hot=True)
@@ -125,6 +126,69 @@ def _uses(shape: tuple[int, int, int], note: str = "", **options: Any) -> list[J
     ]
 
 
+def _capped(h: Array, w: Array) -> Array:
+    return CAP * jnp.tanh((h @ w).astype(jnp.float32) / CAP)
+
+
+def _of_a_model(model: Callable, name: str, *arrays: Input, moving: int = 2) -> Job:
+    """Both libraries get the same `model`, which gives the logits of `arrays`."""
+
+    def ours(*arrays: Array) -> Array:
+        logits = jaxloss.lazy_logits(model)(*arrays[:-1])
+        return _integer(logits, arrays[-1] % logits.shape[-1], reduction="mean")
+
+    def optax(*arrays: Array) -> Array:
+        logits = model(*arrays[:-1])
+        return jax_peers.integer(logits, arrays[-1] % logits.shape[-1]).mean()
+
+    inputs = *arrays, head(*SHAPES[0])[2]
+    return _job(f"{size(*SHAPES[0])}, lazy, {name}", inputs, ours, optax, moving=moving)
+
+
+def _models() -> list[Job]:
+    (tokens, depth, classes), (features, kernel, _) = SHAPES[0], head(*SHAPES[0])
+    adapter = head(tokens, depth, RANK)[1], head(tokens, RANK, classes)[1]
+    quantised = (
+        Input("quantised", kernel.shape, jnp.int8),
+        Input("uniform", (classes,), jnp.bfloat16),
+    )
+    return [
+        _job(f"{size(*SHAPES[0])}, by hand", head(*SHAPES[0]), language_model, None),
+        _of_a_model(jnp.matmul, "plain", features, kernel),
+        _job(
+            f"{size(*SHAPES[0])}, by hand, cap",
+            head(*SHAPES[0]),
+            partial(language_model, softcap=CAP),
+            None,
+        ),
+        _of_a_model(_capped, "cap", features, kernel),
+        _of_a_model(lambda h, w: (h @ w)[:, :151665], "151665 of the classes", features, kernel),
+        _of_a_model(
+            lambda h, w, t: h @ w / (t + 0.5),
+            "a temperature for each token",
+            features,
+            kernel,
+            Input("uniform", (tokens, 1), jnp.float32),
+        ),
+        _of_a_model(jnp.matmul, "frozen", features, kernel, moving=1),
+        _of_a_model(
+            lambda h, a, b, w: h @ w + h @ a @ b / 4,
+            f"frozen, adapter of rank {RANK}",
+            features,
+            *adapter,
+            kernel,
+            moving=3,
+        ),
+        _of_a_model(
+            lambda h, q, s: h @ (q.astype(s.dtype) * (s / 512)),
+            "frozen, int8",
+            features,
+            *quantised,
+            moving=1,
+        ),
+    ]
+
+
 def gpu_jobs() -> list[Job]:
     tokens, depth, classes = SHAPES[0]
     features, kernel, labels = head(*SHAPES[0])
@@ -138,4 +202,5 @@ def gpu_jobs() -> list[Job]:
         _job(f"{size(*LONG)}, token_loss, 60% masked", head(*LONG, masked=0.6), *objective),
         _job(f"{size(*SHAPES[0])}, distillation_loss", two_heads, labels_and_teacher, taught),
         _job(f"{size(*SHAPES[0])}, the same in two calls", two_heads, _in_two_calls, taught),
+        *_models(),
     ]

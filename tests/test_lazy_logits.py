@@ -163,7 +163,7 @@ REFUSED = {
     "through gelu": lambda p: jax.nn.gelu(dense(p)),
     "through relu": lambda p: jax.nn.relu(dense(p)),
     "through silu": lambda p: jax.nn.silu(dense(p)),
-    "through sigmoid": lambda p: 30 * jax.nn.sigmoid(dense(p)),
+    "through .*logistic": lambda p: 30 * jax.nn.sigmoid(dense(p)),
     "through tanh.*one cap": lambda p: jnp.tanh(jnp.tanh(dense(p))),
     "through where": lambda p: jnp.where(p["s"] > 1, dense(p), -jnp.inf),
     "through concatenate": lambda p: jnp.concatenate([dense(p), dense(p)], -1),

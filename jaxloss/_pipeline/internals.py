@@ -19,7 +19,7 @@ type Jaxpr = Any
 type Equation = Any
 
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
-_CALLED_BY_USERS = re.compile(r"\b(nn|numpy|scipy)\W\w+\.py$")
+_CALLED_BY_USERS = re.compile(r"\b(nn|numpy|ops|scipy)\W\w+\.py$")
 
 
 def target_of(platform: str, context: Any) -> Target:
