@@ -51,7 +51,7 @@ class Loss:
 
 
 def _sigmoid_of_a_layer(logits, labels, **options):
-    parts = {name: value for name, value in vars(logits).items() if name != "softcap"}
+    parts = {name: getattr(logits, name) for name in ("features", "kernel", "bias", "scale")}
     return jaxloss.linear_sigmoid_cross_entropy(labels=labels, **parts, **options)
 
 

@@ -18,7 +18,7 @@ LOSSES = [name for name in jaxloss.__all__ if name.islower()]
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```py" in page.read_text()
+    if "```py" in page.read_text() and page.name != "your-trainer.md"  # See test_trainers.py.
 ]
 
 
@@ -36,7 +36,10 @@ def test_docstring(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(LOSSES) - {"make_two_class", "siglip_loss", "clip_loss", "log_probs"})
+    "name",
+    sorted(
+        set(LOSSES) - {"make_two_class", "siglip_loss", "clip_loss", "log_probs", "lazy_logits"}
+    ),
 )
 def test_help_explains_the_options_and_fits_a_screen(name):
     function = getattr(jaxloss, name)

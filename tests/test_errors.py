@@ -92,7 +92,7 @@ VALUE_ERRORS = {
     "Positives.indices must be integers of shape (2, K)": lambda: sigmoid(X, Positives(INDICES)),
     "Positives need logits with a class axis": lambda: sigmoid(0.0, POSITIVES),
     "features must be [..., D] and kernel [D, C]": lambda: linear(X, Y, POSITIVES),
-    "bias must be a scalar or have one value for each class": lambda: linear(
+    "bias must be a scalar, or [C], with one value for each class": lambda: linear(
         X, Y.T, POSITIVES, bias=Y[0]
     ),
     "must both be [N, D]": lambda: jaxloss.siglip_loss(X, Y.T, scale=1, bias=0),

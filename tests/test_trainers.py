@@ -73,6 +73,13 @@ def value_and_gradients(loss):
     return nnx.jit(nnx.value_and_grad(lambda *inputs: loss(*inputs).primary_loss.compute()))
 
 
+def test_the_flax_snippet():
+    rngs, tokens = nnx.Rngs(0), np.where(MASK, TOKENS, -100)
+    model = nnx.Sequential(nnx.Embed(64, 4, rngs=rngs), nnx.Linear(4, 64, rngs=rngs))
+    terms = optax.softmax_cross_entropy_with_integer_labels(model(TOKENS[:, :-1]), TOKENS[:, 1:])
+    assert_trees_close(PAGE["next_token_loss"](model, tokens), terms.mean(where=MASK[:, 1:]))
+
+
 @pytest.mark.parametrize("make", [gemma2, qwen])
 def test_peft_trainer(make):
     steps = []
