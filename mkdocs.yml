@@ -7,6 +7,7 @@ nav:
   - Which loss do I need: index.md
   - Options: options.md
   - Last layers: linear-logits.md
+  - Your trainer: your-trainer.md
   - Recipes: recipes.md
   - Reference: reference.md
   - Coming from another library: migrating.md

@@ -6,7 +6,6 @@ tokens, the logits are smaller than the embedding.
 """
 
 import argparse
-import functools
 import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -22,12 +21,13 @@ from tqdm import tqdm
 import jaxloss
 
 LENGTH, PROMPT, HELD_OUT, PHRASE, IGNORED = 64, 16, 32, 10, -100
-type Loss = Callable[[Array, Array, Array], tuple[Array, dict[str, Array]]]
+type Scored = tuple[Array, dict[str, Array]]
+type Loss = Callable[[gpt2.GPT2, dict, Array, Array], Scored]
 
 
-def fused_loss(hidden: Array, embedding: Array, labels: Array) -> tuple[Array, dict[str, Array]]:
+def fused_loss(model: gpt2.GPT2, params: dict, inputs: Array, labels: Array) -> Scored:
     return jaxloss.softmax_cross_entropy_with_integer_labels(
-        jaxloss.LinearLogits(hidden, embedding.T),
+        jaxloss.lazy_logits(model.apply)(params, inputs),
         labels,
         ignore_index=IGNORED,
         reduction="mean",
@@ -35,9 +35,8 @@ def fused_loss(hidden: Array, embedding: Array, labels: Array) -> tuple[Array, d
     )
 
 
-def dense_loss(hidden: Array, embedding: Array, labels: Array) -> tuple[Array, dict[str, Array]]:
-    logits = jnp.matmul(hidden, embedding.T, preferred_element_type=jnp.float32)
-    scored = labels >= 0
+def dense_loss(model: gpt2.GPT2, params: dict, inputs: Array, labels: Array) -> Scored:
+    logits, scored = model.apply(params, inputs), labels >= 0
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.where(scored, labels, 0))
     return losses.mean(where=scored), {"log_prob": -losses, "prediction": logits.argmax(-1)}
 
@@ -69,16 +68,11 @@ def inputs_and_labels(passages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def evaluate(model: gpt2.GPT2, loss: Loss, params: dict, passages: np.ndarray) -> str:
     inputs, labels = inputs_and_labels(passages)
-    _, statistics = jax.device_get(score(model, loss, params, inputs, labels))
+    _, statistics = jax.device_get(jax.jit(loss, static_argnums=0)(model, params, inputs, labels))
     scored = labels >= 0
     perplexity = np.exp(-statistics["log_prob"][scored].mean())
     accuracy = (statistics["prediction"] == labels)[scored].mean()
     return f"held-out perplexity {perplexity:.2f}, next-token accuracy {accuracy:.1%}"
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def score(model: gpt2.GPT2, loss: Loss, params: dict, inputs: Array, labels: Array) -> tuple:
-    return loss(*model.apply(params, inputs), labels)
 
 
 def train(
@@ -88,9 +82,8 @@ def train(
     state = optimizer.init(params)
 
     def step(params: dict, state: optax.OptState, inputs: Array, labels: Array) -> tuple:
-        value, gradients = jax.value_and_grad(
-            lambda params: score(model, loss, params, inputs, labels)[0]
-        )(params)
+        differentiated = jax.value_and_grad(loss, argnums=1, has_aux=True)
+        (value, _), gradients = differentiated(model, params, inputs, labels)
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, value
 

@@ -69,7 +69,7 @@ class Block(nn.Module):
 
 
 class GPT2(nn.Module):
-    """Returns the final features and the head's embedding unmultiplied, for the loss to fuse.
+    """Gives float32 logits.
 
     `dtype` is that of the matrix products. The weights and the residual stream stay float32.
     """
@@ -88,7 +88,7 @@ class GPT2(nn.Module):
     is_tied: bool = True
 
     @nn.compact
-    def __call__(self, tokens: Array) -> tuple[Array, Array]:
+    def __call__(self, tokens: Array) -> Array:
         words = nn.Embed(self.vocabulary, self.width, name="wte")
         places = nn.Embed(self.positions, self.width, name="wpe")
         x = words(tokens) + places(jnp.arange(tokens.shape[-1])[None])
@@ -99,7 +99,8 @@ class GPT2(nn.Module):
             x = Block(self.heads, scale, *shared, name=f"h.{layer}")(x)
         hidden = nn.LayerNorm(self.epsilon, name="ln_f")(x)
         head = words if self.is_tied else nn.Embed(self.vocabulary, self.width, name="lm_head")
-        return hidden.astype(self.dtype), head.embedding.astype(self.dtype)
+        factors = hidden.astype(self.dtype), head.embedding.astype(self.dtype).T
+        return jnp.matmul(*factors, preferred_element_type=jnp.float32)
 
 
 def find(source: str) -> Path:

@@ -170,8 +170,7 @@ def test_config_is_honoured(example, checkpoint, fields):
     config, tokens = TINY | fields, np.array([3, 10, 0, 3, 7])
     expected, weights = tiny_logits(tokens, config)
     model, params, _ = example.gpt2.load(checkpoint(config, weights))
-    hidden, embedding = jax.jit(model.apply)(params, tokens[None])
-    np.testing.assert_allclose(hidden[0] @ embedding.T, expected, atol=5e-6)
+    np.testing.assert_allclose(jax.jit(model.apply)(params, tokens[None])[0], expected, atol=5e-6)
 
 
 @pytest.mark.parametrize(
@@ -220,8 +219,8 @@ def head_from_the_hub(example):
     model, params, encode = example.gpt2.load(MODEL)
     passages = example.read_passages(encode)[1][:4]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        hidden, embedding = jax.jit(model.apply)(params, passages[:, :-1])
-    return hidden.reshape(-1, model.width), embedding, passages[:, 1:].ravel()
+        logits = jax.jit(jaxloss.lazy_logits(model.apply))(params, passages[:, :-1])
+    return logits.features.reshape(-1, model.width), logits.kernel.T, passages[:, 1:].ravel()
 
 
 def as_bfloat16(array):

@@ -116,3 +116,16 @@ def test_within_the_bound(function, shape, dtype, limit, bounds, request):
     kernel = 0 if "frozen" in request.node.name else classes
     bound = limit + 4 * depth * (kernel + 4 * np.prod(examples))
     assert compiled.memory_analysis().temp_size_in_bytes // MIB <= bounds * bound // MIB
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn, np.float32])
+def test_a_frozen_kernel_is_neither_widened_nor_copied_for_an_adapter(dtype):
+    def loss(h, a, b, w, s, y):
+        logits = LinearLogits(h, w, scale=s) + LinearLogits(h @ a, b)
+        return integer(logits, y, reduction="mean", memory_limit=128 * MIB)
+
+    depth, classes = 4096, 131072
+    shapes = (512, depth), (depth, 4), (4, classes), (depth, classes), (classes,), (512,)
+    types = map(jax.ShapeDtypeStruct, shapes, [*[np.float32] * 3, dtype, np.float32, np.int32])
+    compiled = jax.jit(step(loss, (0, 1, 2))).lower(*types).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes // MIB <= 128

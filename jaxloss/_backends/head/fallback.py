@@ -161,7 +161,8 @@ class _Product:
         # A CPU lacks some batched products in bfloat16, and plain code must run anywhere.
         is_widened = target.platform in ("cpu", None)
         self.dtype = job.dtype if is_widened else matmul_dtype(job, operands, name)
-        self._job, self._contract = job, partial(contract, job, dtype=self.dtype)
+        self._job, self._platform = job, target.platform
+        self._contract = partial(contract, job, dtype=self.dtype)
         sizes = *self._features.shape, *self._kernel.shape
         is_cut = is_quantised(self._kernel) and all(isinstance(size, int) for size in sizes)
         self._piece = piece if is_cut and piece < self._kernel.shape[1] else None
@@ -171,13 +172,13 @@ class _Product:
             return self._contract("bd,dc->bc", self._features, kernel, result=self._job.dtype)
 
         def step(start: Array, size: int, products: Array) -> Array:
-            return put(start, products, of(cut(self._kernel, start, size)))
+            return put(start, products, of(self._kernel_piece(start, size)))
 
         return self._in_pieces(step, self._kernel.shape[1]) if self._piece else of(self._kernel)
 
     def features_gradient(self, of_products: Array, dtype: np.dtype) -> Array:
         def step(start: Array, size: int, total: Array) -> Array:
-            factors = (cut(factor, start, size) for factor in (of_products, self._kernel))
+            factors = cut(of_products, start, size), self._kernel_piece(start, size)
             return total + self._contract("bc,dc->bd", *factors, result=total.dtype)
 
         if self._piece:
@@ -186,6 +187,13 @@ class _Product:
 
     def kernel_gradient(self, of_products: Array, dtype: np.dtype) -> Array:
         return self._contract("bd,bc->dc", self._features, of_products, result=dtype)
+
+    def _kernel_piece(self, start: Array, size: int) -> Array:
+        # A CPU would widen all of a float8 kernel to cut it: 40× the memory at 512×4096×131072.
+        if self._platform != "cpu" or not self._kernel.dtype.name.startswith("float8"):
+            return cut(self._kernel, start, size)
+        kernel, start = jax.lax.optimization_barrier((self._kernel, start))
+        return cut(kernel.view(jnp.uint8), start, size).view(kernel.dtype)
 
     def _in_pieces(self, step: Callable[[Array, int, Array], Array], width: int) -> Array:
         zeros = jnp.zeros_like(self._features, self._job.dtype, (len(self._features), width))

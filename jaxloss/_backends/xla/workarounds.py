@@ -48,7 +48,10 @@ def fused_sums(
 def fused_maxima(
     of: Callable[[Operands], Operands], operands: Operands, axis: int, target: Target
 ) -> Operands:
-    """`of(operands)`, perhaps shortened along `axis`, with the same maxima."""
+    """`of(operands)`, perhaps shortened along `axis`, with the same maxima.
+
+    A CPU would write the terms to memory first: 1.9× on the value of a softmax with dense labels.
+    """
     terms = of(operands)
     is_whole = target.devices == 1 and all(_has_static_size(t) for t in terms.values())
     if target.platform == "cpu" and is_whole and axis == -1 and not terms.keys() & operands.keys():
