@@ -154,7 +154,8 @@ def on_xla(problem: Problem) -> Plan:
         piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), _ROUND)
     keeps = _keeps(problem, rows, width)
     walk = _stopping_walk(problem, rows, may_taper=not keeps)
-    is_transposed = problem.platform != "cpu"  # A CPU is better off with no copy.
+    # A CPU is better off with no copy.
+    is_transposed = problem.platform != "cpu" or problem.kernel_is_transposed
     return Plan(walk, classes, depth, width, False, keeps, is_transposed, piece, gradient_piece)
 
 

@@ -41,8 +41,8 @@ class XlaEngine(Storing):
         return "cd" if self.plan.is_transposed else "dc"
 
     def matrix(self, kernel: Array) -> Array:
-        if not self.plan.is_transposed:
-            return kernel
+        if self.target.platform == "cpu":
+            return kernel.T if self.plan.is_transposed else kernel
         # Without the barrier, XLA may keep the padded copy in both orientations: 1.3× the memory
         # at 8192×2048×200019.
         matrix = padded(kernel, self.plan.depth, self.plan.width).astype(self.dtype)
@@ -84,7 +84,8 @@ class XlaEngine(Storing):
     def over_examples(self, left: Array, values: Array, block: Block, result: Any) -> Array:
         def step(start: Array, size: int, total: Array) -> Array:
             right = cut(values, start, size)
-            product = contract(self.job, "bd,bc->dc", left, right, self.dtype, self.job.dtype)
+            rounded = self.job.dtype if adds else result
+            product = contract(self.job, "bd,bc->dc", left, right, self.dtype, rounded)
             return put(start, total, cut(total, start, size) + product if adds else product)
 
         adds, shape = isinstance(result, Array), (left.shape[1], self.plan.width)
