@@ -231,6 +231,20 @@ def test_a_quantised_head(dtype, implementation, small_blocks):
     assert_close(gradients[1], (slopes * products).sum((0, 1)), 1e-4)
 
 
+def test_curvature_of_a_quantised_head_with_an_adapter(small_blocks):
+    p, labels = draw((2, 3), 4, 600), np.array([[1, 599, 2], [3, 4, 0]])
+    p = p._replace(kernel=np.int8(2 * p.kernel))
+
+    def curvature(loss, layer, p):
+        def total(features):
+            return loss(SPELLINGS["adapter"](layer, p._replace(features=features)), labels)
+
+        return jax.jvp(jax.grad(total), (p.features,), (p.features,))[1]
+
+    found = jax.jit(partial(curvature, LOSSES["mean"][0], LinearLogits))(p)
+    assert_close(found, in_float64(partial(curvature, LOSSES["mean"][1], as_array), p))
+
+
 def test_an_infinite_bias_before_a_factor_for_each_example(small_blocks):
     logits = LinearLogits(np.ones((3, 2)), np.zeros((2, 3)), bias=[np.inf, 0, -np.inf])
     found = integer(logits * np.array([[2.0], [0.5], [-1.0]]), [0, 1, 2])

@@ -87,6 +87,11 @@ def test_it_gives_the_models_gradients(name):
     assert_trains_alike(MODELS[name], P)
 
 
+def test_numpy_parameters():
+    logits = lazy_logits(lambda table, tokens: table[tokens] @ table.T)(np.float64(P["e"]), ROWS)
+    assert_close(logits.materialize(), P["e"][ROWS] @ P["e"].T)
+
+
 def test_a_cast_does_not_round():
     logits = lazy_logits(lambda p: dense(p).astype(jnp.bfloat16).astype(jnp.float32))(P)
     assert_close(logits.materialize(), dense(P))

@@ -165,7 +165,8 @@ class _Product:
         self._contract = partial(contract, job, dtype=self.dtype)
         sizes = *self._features.shape, *self._kernel.shape
         is_cut = is_quantised(self._kernel) and all(isinstance(size, int) for size in sizes)
-        self._piece = piece if is_cut and piece < self._kernel.shape[1] else None
+        # JAX cannot reverse the loop, and would keep every piece if it could.
+        self._piece = piece if is_cut and target.platform and piece < sizes[-1] else None
 
     def products(self) -> Array:
         def of(kernel: Array) -> Array:
