@@ -233,7 +233,7 @@ def test_a_quantised_head(dtype, implementation, small_blocks):
 
 def test_curvature_of_a_quantised_head_with_an_adapter(small_blocks):
     p, labels = draw((2, 3), 4, 600), np.array([[1, 599, 2], [3, 4, 0]])
-    p = p._replace(kernel=np.int8(2 * p.kernel))
+    p = p._replace(kernel=np.round(2 * p.kernel))
 
     def curvature(loss, layer, p):
         def total(features):
@@ -241,7 +241,9 @@ def test_curvature_of_a_quantised_head_with_an_adapter(small_blocks):
 
         return jax.jvp(jax.grad(total), (p.features,), (p.features,))[1]
 
-    found = jax.jit(partial(curvature, LOSSES["mean"][0], LinearLogits))(p)
+    found = jax.jit(partial(curvature, LOSSES["mean"][0], LinearLogits))(
+        p._replace(kernel=np.int8(p.kernel))
+    )
     assert_close(found, in_float64(partial(curvature, LOSSES["mean"][1], as_array), p))
 
 

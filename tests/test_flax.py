@@ -110,8 +110,8 @@ class LanguageModel(nnx.Module):
         return self.head(self.features(tokens))
 
     def features(self, tokens):
-        self.sow(nnx.Intermediate, "embedded", embedded := self.embed(tokens))
-        return self.dropout(self.norm(embedded))
+        self.embedded = nnx.Intermediate(self.embed(tokens))
+        return self.dropout(self.norm(self.embedded[...]))
 
     def tied(self, tokens):
         return self.embed.attend(self.features(tokens))
