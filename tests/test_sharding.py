@@ -389,3 +389,25 @@ def test_shards_wide_enough_to_be_summed_in_runs(loss):
         assert_close(mean(*placed), expected)
     assert_close(value, expected)
     assert_close(gradient, slopes(np.ones(())))
+
+
+@pytest.mark.parametrize(("examples", "classes"), [(16, 4096), (4096, 16)])
+@pytest.mark.parametrize("name", ["softmax", "sigmoid"])
+def test_under_auto_axes_the_larger_factor_stays_where_it_is(name, examples, classes):
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    rows, columns = (jax.P("x"), jax.P()) if examples > classes else (jax.P(), jax.P(None, "x"))
+    shapes = ((examples, 24), np.float32), ((24, classes), np.float32), ((examples,), np.int32)
+
+    def loss(features, kernel, labels):
+        if name == "sigmoid":
+            positives = jaxloss.Positives(labels[:, None])
+            return jaxloss.linear_sigmoid_cross_entropy(features, kernel, positives)
+        logits = jaxloss.LinearLogits(features, kernel)
+        return jaxloss.softmax_cross_entropy_with_integer_labels(logits, labels, reduction="mean")
+
+    with jax.set_mesh(mesh):
+        specs = zip(shapes, (rows, columns, rows), strict=True)
+        types = [jax.ShapeDtypeStruct(*shape, sharding=spec) for shape, spec in specs]
+        text = jax.jit(jax.grad(loss, (0, 1))).lower(*types).compile().as_text()
+    assert "all-reduce" in text
+    assert not any(move in text for move in ("all-gather", "all-to-all", "collective-permute"))
