@@ -23,11 +23,13 @@ from jaxloss._core.layer_shapes import (
     variation,
 )
 from jaxloss._core.operands import Part, Shape
+from jaxloss._core.records import record
 
 # A cap of infinity, or one whose reciprocal underflows, means none. This one acts as none.
 HIGHEST_CAP = 2.0**60
 
 
+@record
 @dataclasses.dataclass(frozen=True)
 class LinearLogits:
     """A model's last layer, in place of its logits, which are then never built whole.
@@ -66,7 +68,7 @@ class LinearLogits:
     scale: Any = None
     softcap: Any = None
     outer: Any = None
-    precision: str | None = None
+    precision: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     __array_ufunc__ = None  # So that a NumPy array on the left defers to the operators below.
 
@@ -140,8 +142,9 @@ class LinearLogits:
             return _scaled(z, factor)
         if z.softcap is not None and isinstance(factor, float) and 0 < factor < math.inf:
             return dataclasses.replace(_scaled(z, factor), softcap=z.softcap * factor)
-        has_classes = Varies.BY_CLASS in scales or list(addends(z))[-1].bias is not None
-        if _is_closed(z) or (varies is Varies.BY_EXAMPLE and has_classes):
+        # Neither a bias nor a scale can vary along both the examples and the classes.
+        is_taken = Varies.BY_CLASS in scales or list(addends(z))[-1].bias is not None
+        if _is_closed(z) or (varies is Varies.BY_EXAMPLE and is_taken):
             return dataclasses.replace(z, outer=_product(z.outer, factor))
         return _scaled(z, factor)
 
@@ -291,24 +294,3 @@ def _scaled(layer: LinearLogits, factor: Any) -> LinearLogits:
 def _product(held: Any, factor: Any) -> Any:
     product = factor if held is None else held * factor
     return None if isinstance(product, float) and product == 1 else product
-
-
-def _flattened(layer: LinearLogits) -> tuple[list, str | None]:
-    """Stored exports hold this order, and have no place for an `outer` that is None."""
-    parts = [part for part in Part if part is not Part.OUTER or layer.outer is not None]
-    return [(jax.tree_util.GetAttrKey(p.value), getattr(layer, p)) for p in parts], layer.precision
-
-
-jax.tree_util.register_pytree_with_keys(
-    LinearLogits,
-    _flattened,
-    lambda precision, parts: LinearLogits(
-        **dict(zip(Part, parts, strict=False)), precision=precision
-    ),
-)
-jax.export.register_pytree_node_serialization(
-    LinearLogits,
-    serialized_name="jaxloss.LinearLogits",
-    serialize_auxdata=lambda precision: (precision or "").encode(),
-    deserialize_auxdata=lambda stored: stored.decode() or None,
-)

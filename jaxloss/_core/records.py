@@ -1,5 +1,7 @@
 """The public dataclasses of arrays, as JAX sees them."""
 
+import json
+
 import jax
 
 
@@ -11,6 +13,6 @@ def record[T](kind: type[T]) -> type[T]:
     return jax.export.register_pytree_node_serialization(
         jax.tree_util.register_dataclass(kind),
         serialized_name=f"jaxloss.{kind.__name__}",
-        serialize_auxdata=lambda _: b"",
-        deserialize_auxdata=lambda _: (),
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
     )

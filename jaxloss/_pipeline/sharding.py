@@ -121,11 +121,15 @@ def _layout(job: Job, operands: Operands, devices: AbstractMesh) -> Layout:
     are_apart = all(span == {-1} or -1 not in span for span in spans)
     has_ring = is_linear and not job.by_row and are_apart
 
-    def split(axis: int, name: str) -> None:
+    def parts(names: mesh.Shards) -> int:
+        return math.prod(devices.shape[name] for name in names)
+
+    def split(axis: int, name: str) -> bool:
         rivals = [other for other in axes if not has_ring or (other == -1) == (axis == -1)]
-        parts = math.prod(devices.shape[used] for used in (*axes[axis], name))
-        if all(name not in axes[other] for other in rivals) and shape[axis] % parts == 0:
+        is_free = all(name not in axes[other] for other in rivals)
+        if fits := is_free and shape[axis] % parts((*axes[axis], name)) == 0:
             axes[axis] += (name,)
+        return fits
 
     for name in sorted(operands, key=lambda name: (name != job.lead(operands), "." not in name)):
         spec = jax.typeof(operands[name]).sharding.spec.partitions
@@ -138,15 +142,13 @@ def _layout(job: Job, operands: Operands, devices: AbstractMesh) -> Layout:
     # because a wrong guess would move them. `LinearLogits` do not exist yet, so any will do.
     if is_linear and all(isinstance(size, int) and size for size in shape):
         for mesh_axis in (name for name in devices.auto_axes if devices.shape[name] > 1):
-            own = [
-                size // math.prod(devices.shape[k] for k in axes[a])
-                for a, size in zip(axes, shape, strict=True)
-            ]
-            # Every device needs all of the factor that is not split, so split the larger.
-            by_class = are_apart and math.prod(own[:-1]) < own[-1]
+            *examples, classes = (shape[axis] // parts(axes[axis]) for axis in axes)
+            # Every device needs all of the factor that is not split, so split the larger. Pairs
+            # have no larger one, and go round a ring.
+            by_class = are_apart and math.prod(examples) < classes
             for axis in sorted(axes, key=lambda axis: (axis == -1) != by_class):
-                if not (by_class and mesh_axis in axes[-1]):
-                    split(axis, mesh_axis)
+                if split(axis, mesh_axis) and math.prod(shape[:-1]) != shape[-1]:
+                    break
     return Layout(tuple(axes.values()))
 
 

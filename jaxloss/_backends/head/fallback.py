@@ -123,11 +123,8 @@ class _Logits:
     def __init__(
         self, job: Job, side: str, operands: Operands, wanted: Wanted, piece: int, target: Target
     ):
-        self._dtype, self.wanted, names = (
-            job.dtype,
-            _of_side(wanted, side),
-            addends_of(operands, side),
-        )
+        self._dtype, self.wanted = job.dtype, _of_side(wanted, side)
+        names = addends_of(operands, side)
         self._layers = {name: _Product(job, name, operands, piece, target) for name in names}
         small = {k: v for k, v in _of_side(operands, side).items() if part_of(k) not in MATRICES}
         small = {name: job.decoded(name, value.astype(job.dtype)) for name, value in small.items()}
