@@ -57,7 +57,7 @@ def written_as(jaxpr: Jaxpr, equation: Equation) -> str:
     for own in filter(None, [equation.params.get("call_jaxpr"), jaxpr]):
         places.append((own.debug_info.func_name, own.debug_info.func_filename or ""))
     names = [
-        name.strip("_")
+        name.strip("_").removeprefix("operator_")
         for name, file in places
         if file.startswith(_JAX) and _CALLED_BY_USERS.search(file) and name.isidentifier()
     ]
