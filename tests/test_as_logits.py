@@ -62,6 +62,7 @@ SPELLINGS = {
     "token temperature": lambda f, p: base(f, p) / p.per_token,
     "token temperature after a bias": lambda f, p: base(f, p, bias=p.bias) / p.per_token,
     "token temperature after a cap": lambda f, p: base(f, p, softcap=2.0) / p.per_token,
+    "outer after a bias": lambda f, p: base(f, p, bias=p.bias, outer=p.scalar),
     "number after a cap": lambda f, p: 1.7 * base(f, p, bias=p.bias, softcap=2.0),
     "negative after a cap": lambda f, p: -p.scalar * base(f, p, softcap=2.0) / 2,
     "zero after a cap": lambda f, p: base(f, p, softcap=2.0) * (p.per_token - p.per_token.max()),
@@ -96,6 +97,7 @@ def in_float64(function, *arrays):
         return jax.device_get(jax.jit(function)(*jax.tree.map(wide, arrays)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_arithmetic_indices_and_reshapes(name):
     p = draw()
@@ -167,7 +169,7 @@ def test_gradients_reach_every_part(name, loss, small_blocks):
     check_gradients(name, loss, draw((2, 9), 4, 600), 2e-5)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in SPELLINGS if "after a" in name or "token temp" in name]
 )

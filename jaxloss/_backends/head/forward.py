@@ -60,7 +60,10 @@ class Exponentials:
             gap, weights = inputs.shift - logits, inputs.class_weights
             gap = unmasked(gap if weights is None else times(weights, gap), 0.0)
         slope = tile.vectors.cap_slope(logits)
-        stored = Stored(others, slope) if self.stores_cap_slopes else Stored(others * slope)
+        if self.stores_cap_slopes:
+            stored = Stored(others, jnp.broadcast_to(slope, others.shape))
+        else:
+            stored = Stored(others * slope)
         return stored, Sums(total=others, peak=counted, gap=gap)
 
 

@@ -86,8 +86,10 @@ def prepare(
         values = values if factor is None else values * factor
         if by_class:
             summands = Sums(total=None if wanted.total is None else values)
-        summands = jax.tree.map(lambda x: plgpu.layout_cast(x, LAYOUT), summands)
-        stored = jax.tree.map(lambda x: x.astype(jnp.bfloat16), stored._replace(values=values))
+        summands, slopes = jax.tree.map(
+            lambda x: plgpu.layout_cast(x, LAYOUT), (summands, stored.cap_slopes)
+        )
+        stored = jax.tree.map(lambda x: x.astype(jnp.bfloat16), Stored(values, slopes))
         return stored, sums.of_tile(summands, wanted, _Lanes(first_class))
 
     def usual(products: Array) -> tuple[Stored, Sums]:
