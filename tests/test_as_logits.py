@@ -162,8 +162,9 @@ def check_gradients(name, loss, p, tolerance, moving=Parts._fields, **options):
         assert error <= tolerance * np.linalg.norm(expected[1][part]) + 1e-6, part
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[pytest.mark.slow] * ("under" not in k)) for k in SPELLINGS]
+)
 @pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
 def test_gradients_reach_every_part(name, loss, small_blocks):
     check_gradients(name, loss, draw((2, 9), 4, 600), 2e-5)
@@ -190,6 +191,7 @@ def test_an_outer_factor_in_the_kernels(depth, implementation):
     check_gradients(name, "mean", p, 8e-3, moving, implementation=implementation)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["token temperature after a cap", "adapter", "class scale"])
 @pytest.mark.parametrize("path", ["xla", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_either_side_of_a_divergence(name, implementation):
@@ -212,6 +214,7 @@ def test_either_side_of_a_divergence(name, implementation):
     assert_close(found[1], expected[1], 2e-2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8, jnp.int4, jnp.float8_e4m3fn])
 @pytest.mark.parametrize(
     "path", ["xla", "xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
@@ -269,6 +272,7 @@ def test_junk_in_the_factor_of_a_masked_token():
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("split", [("x", None, "y"), (None, None, ("x", "y"))])
 @pytest.mark.parametrize("name", ["class scale, then tokens", "adapter under a cap"])
 def test_on_a_mesh(name, split):

@@ -144,6 +144,7 @@ def numbers_of(model):
     return jax.tree.map(plain, nnx.state(model))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "head"), [("model", LORA), *((name, nnx.Linear) for name in CALLS)]
 )

@@ -28,7 +28,10 @@ def launch(
     A cluster's blocks lie along the axis "block", and a block's warpgroups along "warpgroup".
     """
     wanted, structure = jax.tree.flatten(outputs)
-    updated = {place: jax.new_ref(v) for place, v in enumerate(wanted) if isinstance(v, Array)}
+    # Without barriers on both sides, XLA may hand the kernel a pointer into a larger array in
+    # place of a slice. It may then be misaligned, or not be the buffer that is updated in place.
+    arrays = {k: lax.optimization_barrier(v) for k, v in enumerate(wanted) if isinstance(v, Array)}
+    updated = {place: jax.new_ref(array) for place, array in arrays.items()}
     fresh = {place: type_ for place, type_ in enumerate(wanted) if place not in updated}
     given, (spare, of_scratch) = jax.tree.leaves(inputs), jax.tree.flatten(scratch)
 
@@ -60,8 +63,7 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    found = call(*given, *updated.values())
-    # Without the barrier, XLA may point such an output at a slice that the kernel never writes.
+    found = call(*map(lax.optimization_barrier, given), *updated.values())
     return in_order([lax.optimization_barrier(jax.freeze(ref)) for ref in updated.values()], found)
 
 
