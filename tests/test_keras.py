@@ -198,9 +198,11 @@ def test_weights_and_masks_line_up_with_the_examples(name):
     assert_mean(found, terms, slopes, keep, weights)
 
 
-def test_every_loss_is_tested():
-    others = {"clip_loss", "siglip_loss", "linear_sigmoid_cross_entropy", "make_two_class"}
-    assert {name for name in jaxloss.__all__ if name.islower()} == LOSSES.keys() | others
+def test_every_function_is_tested_or_refused():
+    tested = LOSSES.keys() | {"clip_loss", "siglip_loss", "linear_sigmoid_cross_entropy"}
+    for name in set(filter(str.islower, jaxloss.__all__)) - tested:
+        with pytest.raises(TypeError, match="losses of predictions and labels"):
+            Loss(getattr(jaxloss, name))
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [((4, 1), (4,)), ((4,), (4, 1)), ((4, 1), (4, 1))])
@@ -257,9 +259,7 @@ def test_a_direct_call_takes_logits_and_labels_that_are_never_built():
     assert_close(found, (terms.T * WEIGHTS).mean())
 
 
-@pytest.mark.parametrize(
-    "loss", [functools.partial(sigmoid, pos_weight=2), np.add, jaxloss.make_two_class, "clip_loss"]
-)
+@pytest.mark.parametrize("loss", [functools.partial(sigmoid, pos_weight=2), np.add, "clip_loss"])
 def test_refuses_a_function_that_cannot_be_saved(loss):
     with pytest.raises(TypeError, match="one of jaxloss's losses"):
         Loss(loss)
