@@ -108,13 +108,14 @@ def reduced(terms, slopes, reduction, weights=1.0, where=True, normalizer=None, 
     return kept.squeeze(axis), gradient
 
 
-def layer_logits(features, kernel, bias=0.0, scale=1.0, softcap=None):
+def layer_logits(features, kernel, bias=0.0, scale=1.0, softcap=None, outer=1.0):
     """The logits, and a function from their gradient to that of each argument."""
     products = features @ kernel
     logits = scale * products + bias
     capped = logits if softcap is None else softcap * np.tanh(logits / softcap)
 
-    def gradients(of_capped):
+    def gradients(of_logits):
+        of_capped = outer * of_logits
         slopes = of_capped if softcap is None else of_capped * (1 - (capped / softcap) ** 2)
         rows, flat = features.reshape(-1, len(kernel)), slopes.reshape(-1, kernel.shape[1])
         return {
@@ -124,7 +125,7 @@ def layer_logits(features, kernel, bias=0.0, scale=1.0, softcap=None):
             "scale": (slopes * products).sum(),
         }
 
-    return capped, gradients
+    return outer * capped, gradients
 
 
 def statistics(x, indices):

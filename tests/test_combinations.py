@@ -37,6 +37,7 @@ RANGES = {
     "class_weights": (0.5, 3),
 }
 PER_CLASS = ("alpha", "pos_weight", "class_weights")
+LAYER = ("logits", "logits.features", "logits.kernel", "logits.bias", "logits.scale")
 STATISTICS = ("log_prob", "logsumexp", "entropy")
 
 
@@ -199,6 +200,14 @@ class PairCall(Call):
         return [reference.sigmoid(logits, np.eye(len(logits)))[0].sum() / len(logits)]
 
 
+def taken(layer, arrays, name):
+    """Removes `name` from `arrays`, or else its parts, of which it makes a `layer`."""
+    if name in arrays:
+        return arrays.pop(name)
+    parts = {k.removeprefix(f"{name}.").partition(".")[0] for k in arrays if f"{name}." in k}
+    return layer(**{part: taken(layer, arrays, f"{name}.{part}") for part in sorted(parts)})
+
+
 class LossCall(Call):
     def __init__(self, rng, name):
         super().__init__(rng, rng.integers(2, 4))
@@ -226,16 +235,30 @@ class LossCall(Call):
         if not is_layer:
             low, high = (-3, 3) if self.loss.takes_logits else (0.05, 0.95)
             return self.add_uniform(side, low, high, *self.every, shape=self.shape)
-        depth, last = self.choice([1, 4]), self.every[-1]
-        shape = (*self.shape[:-1], depth)
-        self.add_uniform(f"{side}.features", -1, 1, *self.every[:-1], None, shape=shape)
-        self.add_uniform(f"{side}.kernel", -2, 2, None, last, shape=(depth, self.shape[-1]))
-        if self.chance():
-            along = self.choice([(), (last,), (last,)])
-            self.add_uniform(f"{side}.bias", -2, 2, *along, shape=self.shape[-1:] * len(along))
-        for part in ("scale", "softcap")[: 2 - (self.name == "linear")]:
-            if self.chance(0.3):
-                self.add_uniform(f"{side}.{part}", 1, 2)
+        self.add_matrices(side)
+        scalar, per_class = ((), ()), (self.every[-1:], self.shape[-1:])
+        per_example = self.broadcasting(self.every[:-1], one_class=True)
+        parts = {"bias": [scalar, per_class, per_class], "scale": [scalar]}
+        if self.name != "linear":
+            parts["scale"] += [per_example, per_class]
+            parts |= {"softcap": [scalar], "outer": [scalar, per_example]}
+        for part, shapes in parts.items():
+            is_bias, (along, shape) = part == "bias", self.choice(shapes)
+            if self.chance(0.5 if is_bias else 0.3):
+                self.add_uniform(f"{side}.{part}", -2 if is_bias else 1, 2, *along, shape=shape)
+        if self.name != "linear" and f"{side}.bias" not in self.arrays and self.chance(0.25):
+            self.add_matrices(f"{side}.bias")  # An adapter.
+
+    def add_matrices(self, layer):
+        (*examples, classes), (*rows, last) = self.shape, self.every
+        depth = self.choice([1, 4])
+        self.add_uniform(f"{layer}.features", -1, 1, *rows, None, shape=(*examples, depth))
+        self.add_uniform(f"{layer}.kernel", -2, 2, None, last, shape=(depth, classes))
+
+    def broadcasting(self, axes, one_class=False):
+        """What an array runs along, and its shape, if it has size 1 in some of `axes`."""
+        along = (*(axis if self.chance(0.6) else None for axis in axes), *[None] * one_class)
+        return along, tuple(1 if axis is None else self.shape[axis] for axis in along)
 
     def add_labels(self):
         kind = self.kind = self.choice(self.loss.labels)
@@ -255,22 +278,18 @@ class LossCall(Call):
                 self.add_uniform("values", 0.1, 1, *along, shape=shape)
 
     def add_masks_and_weights(self):
-        def broadcasting(axes):
-            along = tuple(axis if self.chance(0.6) else None for axis in axes)
-            return along, tuple(1 if axis is None else self.shape[axis] for axis in along)
-
         if self.chance():
-            along, shape = broadcasting(self.terms)
+            along, shape = self.broadcasting(self.terms)
             self.add_uniform("weights", 0.5, 2, *along, shape=shape)
         self.masks_classes = not self.loss.is_elementwise and self.chance(0.35)
         if self.masks_classes or self.chance(0.6):
-            along, shape = broadcasting(self.terms)
+            along, shape = self.broadcasting(self.terms)
             if self.masks_classes:
                 along, shape = (*along, self.every[-1]), (*shape, self.shape[-1])
             elif self.name == "kl":
                 along, shape = (*along, None), (*shape, 1)
-            dtype = self.choice([bool, bool, np.int32])
-            self.add("where", along, lambda: (self.rng.random(shape) < 0.7).astype(dtype), False)
+            dtype, kept = self.choice([bool, bool, np.int32]), self.choice([0.3, 0.7, 0.7])
+            self.add("where", along, lambda: (self.rng.random(shape) < kept).astype(dtype), False)
         if self.kind == "indices" and (self.masks_classes or self.chance()):
             self.static["ignore_index"], labels = -100, self.arrays["labels"]
             keep = np.broadcast_to(self.kept(self.arrays), (*labels.shape, self.shape[-1]))
@@ -287,7 +306,8 @@ class LossCall(Call):
                 self.chance() or (self.is_layer and a == self.every[-1]) for a in self.every
             ]
             self.summed = self.static["axis"] = tuple(np.flatnonzero(is_summed).tolist())
-        if self.mode == "manual" and any(self.split[:-1]) and self.summed:
+        is_divided = self.summed or reduction == "batchmean"
+        if self.mode == "manual" and any(self.split[:-1]) and is_divided:
             reduction = "sum"  # A device cannot know the others' share of a mean.
         if reduction == "sum" and self.chance(0.3):
             self.add_uniform("normalizer", 2, 5)
@@ -315,12 +335,7 @@ class LossCall(Call):
 
     def ours(self, arrays):
         arrays = dict(arrays)
-
-        def side(name):
-            parts = [key for key in arrays if key.startswith(f"{name}.")]
-            layer = {key.partition(".")[2]: arrays.pop(key) for key in parts}
-            return jaxloss.LinearLogits(**layer) if layer else arrays.pop(name)
-
+        side = partial(taken, jaxloss.LinearLogits, arrays)
         if self.kind in ("positives", "sparse"):
             record = jaxloss.Positives if self.kind == "positives" else jaxloss.SparseLabels
             labels = record(*(arrays.pop(key) for key in ("indices", "values") if key in arrays))
@@ -336,10 +351,7 @@ class LossCall(Call):
         return [loss, *(statistics[name] for name in self.static.get("statistics", ()))]
 
     def expected(self, arrays):
-        def side(name):
-            layer = {k.partition(".")[2]: v for k, v in arrays.items() if k.startswith(f"{name}.")}
-            return reference.layer_logits(**layer)[0] if layer else arrays[name]
-
+        side = partial(taken, lambda **parts: reference.layer_logits(**parts)[0], dict(arrays))
         x, keep, classes = side("logits"), self.kept(arrays), self.shape[-1]
         if self.kind == "positives":
             y = reference.dense(arrays["indices"], classes)
@@ -390,9 +402,7 @@ def check(seed):
     floats = [name for name, array in call.arrays.items() if array.dtype.kind == "f"]
     # The gradients that are wanted choose the path, so it is often the layer's alone.
     share = call.choice([0, 0, 0.5, 1])
-    moving = [
-        k for k in floats if (k.startswith("logits") and "softcap" not in k) or call.chance(share)
-    ]
+    moving = [k for k in floats if k in LAYER or call.chance(share)]
     moving = [name for name in moving if call.chance(0.8)] or floats[:1]
 
     def expected(arrays):

@@ -247,6 +247,22 @@ def test_a_padded_vocabulary_and_masked_examples_may_hold_anything(head, impleme
     assert_close(gradients[2], np.pad(slopes.mean(0), (0, 2)), 2e-2)
 
 
+@pytest.mark.parametrize("name", ["softmax", "sigmoid"])
+def test_a_lone_masked_example_may_hold_anything(name, head, implementation):
+    def total(features, kernel):
+        junk = np.full((1, 1), np.nan, np.float32)
+        logits = head(features, kernel, scale=junk, softcap=2.0, outer=junk)
+        options = {"reduction": "sum", "implementation": implementation}
+        if name == "softmax":
+            return integer(logits, [-100], ignore_index=-100, **options)
+        labels, nowhere = jaxloss.Positives([[0]]), np.zeros((1, 3), bool)
+        return jaxloss.sigmoid_binary_cross_entropy(logits, labels, where=nowhere, **options)
+
+    found = jax.jit(jax.value_and_grad(total, (0, 1)))(np.full((1, 2), np.nan, np.float32), W)
+    for result in jax.tree.leaves(found):
+        np.testing.assert_array_equal(result, 0)
+
+
 def test_a_weight_of_zero_silences_an_infinite_term(head, implementation):
     def total(kernel):
         logits = head(H[:2], kernel, bias=np.float32([0, 0, -np.inf]))

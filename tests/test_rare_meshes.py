@@ -73,6 +73,12 @@ def test_a_masked_class_that_has_a_device_to_itself_may_hold_nan(auto_4):
     assert_close(gradients[1], np.array([[-1, 1, 1, 0]] * 2) / 6)
 
 
+def test_a_mask_for_each_logit_with_one_class_on_each_device(auto_4, small_blocks):
+    keep = np.tri(3, 4, dtype=bool)
+    found = integer(LinearLogits(np.ones((3, 1)), np.zeros((1, 4))), [0, 0, 0], where=keep)
+    assert_close(found, np.log([1, 2, 3]))
+
+
 def test_a_weighted_mean_round_a_ring_meets_every_pair_of_weight_and_mask(auto_4):
     weights, keep = np.float32(np.c_[1:5]), np.array([[True, False, True, True]])
     logits, labels = LinearLogits(np.ones((4, 1)), np.zeros((1, 4))), Positives(np.c_[:4])

@@ -222,15 +222,20 @@ def _layers(operands: Operands) -> list[Array]:
 
 
 def cleared(operands: Operands) -> Operands:
-    """Clears the masked classes of each layer: a matmul would spread NaN from there."""
+    """Clears what is masked and `Rows.take` would pass on: a matmul would spread its NaN."""
     operands, sides = dict(operands), linear_sides(operands)
     classes = operands[Part.KERNEL.of(sides[0])].shape[-1]
     if Key.WHERE in operands and operands[Key.WHERE].shape[-1] == operands[Key.WHERE].size != 1:
-        operands[Key.CLASS_MASK] = operands.pop(Key.WHERE)
+        where = operands[Key.WHERE]  # If it keeps no class, it masks the examples too.
+        operands |= {Key.CLASS_MASK: where, Key.WHERE: where.any(-1, keepdims=True)}
     for mask in [operands[name] for name in (Key.WHERE, Key.CLASS_MASK) if name in operands]:
         used = mask.any(range(mask.ndim - 1))
         for name, value in operands.items():
             if part_of(name) in _BY_CLASS and value.shape[-1] == classes == used.size:
                 keep = used.reshape(*[1] * (value.ndim - 1), classes)
                 operands[name] = jnp.where(keep, value, jnp.zeros((), value.dtype))
+    for name, value in operands.items():
+        # Where one example is left, its own factor looks like a scalar.
+        if Key.WHERE in operands and part_of(name) in (Part.SCALE, Part.OUTER) and value.size == 1:
+            operands[name] = jnp.where(operands[Key.WHERE].any(), value, jnp.ones((), value.dtype))
     return operands

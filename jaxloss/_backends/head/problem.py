@@ -52,6 +52,8 @@ def unsupported(job: Job, operands: Operands) -> str | None:
     spans = {
         k: set(axes_of(k, v)) - {None} for k, v in operands.items() if k not in (KERNEL, Key.KEPT)
     }
+    if job.by_row:  # These run along the classes even where a device has only one.
+        spans |= {name: span | {-1} for name, span in spans.items() if job.in_tile(name)}
     if any({-1} < span for name, span in spans.items() if name != BIAS):
         return "an array with a value for each logit"
     if job.by_row and -1 not in spans.get(BIAS, {-1}) and spans[BIAS]:
