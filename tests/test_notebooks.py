@@ -18,12 +18,7 @@ WHEEL = "jaxloss-0.2.0-py3-none-any.whl"
 URL = "https://example.invalid/jaxloss.git"
 COLAB = ("jax", "flax", "optax", "numpy", "matplotlib", "scikit-learn")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-OLDEST, FOR_FLAX = (
-    text.removeprefix("jax")
-    for text in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["examples"]
-    if text.startswith("jax")
-)
-JAX_RANGE = f"{OLDEST},{FOR_FLAX}"
+(JAX_RANGE,) = (text[3:] for text in PROJECT["dependencies"] if text.startswith("jax"))
 
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -60,7 +55,7 @@ def test_first_cells_are_identical():
 
 
 def test_first_cell_asks_for_the_oldest_supported_jax():
-    assert f">= ({OLDEST.removeprefix('>=').replace('.', ', ')})" in first_cell()
+    assert f">= ({JAX_RANGE.removeprefix('>=').replace('.', ', ')})" in first_cell()
 
 
 @pytest.fixture
