@@ -10,8 +10,8 @@ import jax
 import pytest
 from jax.experimental import io_callback
 
+from jaxloss._backends import hardware
 from jaxloss._backends.head import plan
-from jaxloss._backends.mosaic_gpu import hardware
 from jaxloss._core.backend import Target
 from jaxloss._pipeline import dispatch, vmap_first
 

@@ -166,7 +166,7 @@ def test_data_parallel_training_keeps_the_kernel_where_that_is_safe(loss, mode, 
         ("integer", (64, 2**20), jnp.bfloat16, {}, "does not fit"),
         ("integer", (64, 2**18), jnp.float32, {"multiprocessors": 78}, "does not fit"),
         ("integer", (64, 2**18), jnp.bfloat16, {"shared_memory": 2**15}, "does not fit"),
-        ("linear", (2**18, 8), jnp.float32, {}, "takes bfloat16, not float32"),
+        ("linear", (2**18, 8), jnp.float32, {}, "cannot give the precision 'highest'"),
         ("linear", (2**18, 8), jnp.bfloat16, {"capability": (10, 0)}, "9.0 exactly"),
     ],
 )

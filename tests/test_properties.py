@@ -101,8 +101,6 @@ def test_empty_batch(loss, implementation):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.sampled
 def test_half_precision_gives_a_float32_loss(loss, dtype, implementation):
-    if (loss.name, dtype, implementation) == ("linear", jnp.float16, "mosaic_gpu"):
-        pytest.skip("the tensor-core kernel takes bfloat16")
     x, y = loss.draw(SHAPE, dtype)
     assert_matches(loss.on(implementation), x, y, loss.expected(x, y, "sum"), reduction="sum")
 

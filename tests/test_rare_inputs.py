@@ -19,7 +19,7 @@ from jaxloss import LinearLogits, Positives, SparseLabels
 from jaxloss import sigmoid_binary_cross_entropy as sigmoid
 from jaxloss import softmax_cross_entropy as softmax
 from jaxloss import softmax_cross_entropy_with_integer_labels as integer
-from jaxloss._backends.mosaic_gpu import hardware
+from jaxloss._backends import hardware
 from jaxloss._core.backend import Target
 
 BF16, INF = jnp.bfloat16, np.inf
@@ -299,7 +299,7 @@ def test_a_gpu_that_is_not_nvidias_is_unknown():
 
 PROGRAMS = """
 import hashlib, jax, jax.numpy as jnp, jaxloss
-from jaxloss._backends.mosaic_gpu import hardware
+from jaxloss._backends import hardware
 hardware.gpu_of = lambda target: hardware.ANY_HOPPER
 shapes = dict(features=(4096, 64), kernel=(64, 32700), bias=(32700,), scale=())
 layer = jaxloss.LinearLogits(**{k: jax.ShapeDtypeStruct(v, "bfloat16") for k, v in shapes.items()})

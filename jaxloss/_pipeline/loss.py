@@ -76,7 +76,8 @@ def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> O
     """
     gradients = {name: array.dtype for name, array in varied.items() if name != Key.COTANGENT}
     is_scalar = _is_scalar(job, layout, fixed | varied)
-    early = is_scalar and _can_write_early(job, gradients)
+    early = _written_early(job, fixed | varied, gradients) if is_scalar else None
+    is_early = early is not None
     job = job if is_scalar else head.keeping(job, fixed | varied, gradients)
     kept: Wanted = {Key.KEPT: np.dtype(np.uint16)} if job.kept else {}
     evaluate, varies_factor = partial(sharding.evaluate, job, layout), Key.COTANGENT in varied
@@ -86,13 +87,13 @@ def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> O
         results = {name: found.pop(name) for name in job.values}
         total, results[Key.LOSS] = results[Key.LOSS], times(factor, results[Key.LOSS])
         # Only a statistic's cotangent can ask more of the backward pass than to scale.
-        operands = {Key.COTANGENT: factor} if early and not job.statistics else operands
+        operands = {Key.COTANGENT: factor} if is_early and not job.statistics else operands
         return results, _Residuals(operands, found, total if varies_factor else None)
 
     @arithmetic_of(job)
     def forward(*arguments: Any) -> tuple[Operands, _Residuals]:
         varied, fixed = custom_vjp_primal_tree_values(arguments)
-        return values(fixed | varied, gradients if early else kept)
+        return values(fixed | varied, kept if early is None else early)
 
     @arithmetic_of(job)
     def backward(saved: _Residuals, cotangents: dict[str, Any]) -> tuple[Operands, None]:
@@ -101,10 +102,10 @@ def _with_rule(job: Job, layout: Layout, varied: Operands, fixed: Operands) -> O
             of_loss = ad.zeros_like_aval(of_loss.aval)
         given = {k: cotangents[v] for k, v in COTANGENT_OF.items() if v in cotangents}
         given = {k: v for k, v in given.items() if not isinstance(v, SymbolicZero)}
-        if early and not given:
-            found = {name: _scaled(gradient, of_loss) for name, gradient in saved.found.items()}
+        if is_early and not given:
+            found = {k: _scaled(v, of_loss).astype(gradients[k]) for k, v in saved.found.items()}
         else:
-            given |= {Key.COTANGENT: factor * of_loss} | ({} if early else saved.found)
+            given |= {Key.COTANGENT: factor * of_loss} | ({} if is_early else saved.found)
             found = evaluate(saved.operands | given, gradients)
         if saved.total is not None:
             found[Key.COTANGENT] = sum_to(of_loss * saved.total, factor)
@@ -121,14 +122,17 @@ def _is_scalar(job: Job, layout: Layout, operands: Operands) -> bool:
     return is_shared and job.result_type(Key.LOSS, job.dtype, operands).size == 1
 
 
-def _can_write_early(job: Job, gradients: Wanted) -> bool:
-    """Whether a scalar loss's forward pass also computes the gradients, for the other to scale.
+def _written_early(job: Job, operands: Operands, gradients: Wanted) -> Wanted | None:
+    """The gradients, if a scalar loss's forward pass computes them for the other to scale.
 
     That spares a kernel a second read of the logits, and `LinearLogits` a fourth matmul. A
-    float16 gradient would underflow before loss scaling could lift it.
+    float16 gradient would underflow before loss scaling could lift it, so it waits in float32.
     """
-    return job.formula.takes_logits and all(jnp.finfo(d).nexp >= 8 for d in gradients.values())
+    narrow = [name for name, dtype in gradients.items() if jnp.finfo(dtype).nexp < 8]
+    if not job.formula.takes_logits or (narrow and not head.may_widen(job, operands, narrow)):
+        return None
+    return gradients | dict.fromkeys(narrow, job.dtype)
 
 
 def _scaled(gradient: Array, cotangent: Array) -> Array:
-    return (gradient.astype(cotangent.dtype) * cotangent.reshape(())).astype(gradient.dtype)
+    return gradient.astype(cotangent.dtype) * cotangent.reshape(())

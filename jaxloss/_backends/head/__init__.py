@@ -8,14 +8,20 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
-from jaxloss._backends import xla
+import numpy as np
+
+from jaxloss._backends import hardware, xla
 from jaxloss._backends.head import blocks, elementwise, fallback, plan, problem, softmax
+from jaxloss._backends.head.layer import BIAS, FEATURES, KERNEL
+from jaxloss._backends.head.scaling import Scaling
+from jaxloss._backends.head.storing import Storing
 from jaxloss._backends.head.types import Engine
 from jaxloss._backends.head.xla_engine import XlaEngine
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Kept
-from jaxloss._core.operands import Operands, Wanted, layer_parts, linear_sides
+from jaxloss._core.operands import Operands, Wanted, layer_parts, linear_sides, part_of
 
 IMPLEMENTATION = "xla"
 
@@ -36,21 +42,30 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
         return fallback.evaluate(
             partial(xla.evaluate, target=target), job, operands, wanted, target
         )
-    engine = partial(XlaEngine, job, dtype=problem.matmul_dtype(job, operands), target=target)
-    return on_an_engine(plan.on_xla, engine, job, operands, wanted, target)
+    gpu = hardware.gpu_of(target) if target.platform == "cuda" else None
+    dtype = problem.stored_dtype(job, operands, bool(gpu and gpu.capability >= hardware.AMPERE))
+    engine = partial(XlaEngine, job, dtype=dtype, target=target)
+    return on_an_engine(plan.on_xla, engine, dtype, job, operands, wanted, target)
 
 
 def on_an_engine(
     planner: Callable[[plan.Problem], plan.Plan],
-    engine: Callable[[plan.Plan], Engine],
+    engine_for: Callable[[plan.Plan], Engine],
+    dtype: np.dtype,
     job: Job,
     operands: Operands,
     wanted: Wanted,
     target: Target,
 ) -> Operands:
+    """The engine stores `dtype`."""
+
     def one_layer(job: Job, operands: Operands, wanted: Wanted) -> Operands:
-        chosen = planner(problem.engine_problem(job, operands, wanted, target))
-        chunk = partial((softmax if job.by_row else elementwise).evaluate, engine(chosen), chosen)
+        sizes = problem.engine_problem(job, operands, wanted, target, dtype)
+        engine = engine_for(chosen := planner(sizes))
+        if sizes.is_scaled:
+            parts = (operands[name] for name in (FEATURES, KERNEL, BIAS) if name in operands)
+            engine = Scaling(cast(Storing, engine), any(p.dtype == job.dtype for p in parts))
+        chunk = partial((softmax if job.by_row else elementwise).evaluate, engine, chosen)
         return blocks.in_chunks(chunk, chosen.classes, target, job, operands, wanted)
 
     return blocks.for_each_layer(one_layer, 0, job, operands, wanted)
@@ -63,8 +78,16 @@ def keeping(job: Job, operands: Operands, gradients: Wanted) -> Job:
     if blocks.has_many_layers(job, operands):
         return job
     job = dataclasses.replace(job, kept=Kept(0, tuple(gradients.items())))
-    nbytes = plan.kept_bytes(problem.engine_problem(job, operands, gradients, Target(None)))
+    widest = problem.matmul_dtype(job, operands)
+    nbytes = plan.kept_bytes(problem.engine_problem(job, operands, gradients, Target(None), widest))
     return dataclasses.replace(job, kept=Kept(nbytes, tuple(gradients.items())) if nbytes else None)
+
+
+def may_widen(job: Job, operands: Operands, names: list[str]) -> bool:
+    """Whether to hold these gradients in float32 costs less than to repeat a matmul."""
+    if not all(map(part_of, names)):
+        return False
+    return problem.problem_of(job, operands, Target(None)).examples >= plan.MIN_WIDENED
 
 
 def _suits_xla_engine(job: Job, operands: Operands, wanted: Wanted) -> bool:

@@ -89,6 +89,7 @@ class Listed(NamedTuple):
 def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
     """`block.indices` count from this device's first class."""
     shards, dtype, local = layer.job.class_shards, layer.job.dtype, block.indices
+    block = layer.engine.rounded(block)  # So that a rounding which all logits share cancels.
     is_here = (local >= 0) & (local < layer.classes)
     if block.class_mask is not None:
         is_here &= at(block.class_mask, local)

@@ -8,6 +8,7 @@ from jaxloss._core.numerics import ceil_div, round_up
 MIB = 2**20
 MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes more steps than it saves.
 MIN_TAPERED = 512  # Smaller blocks gain too little from skipping masked examples.
+MIN_WIDENED = 1024  # From so many examples, a matmul costs more than a float32 gradient's trip.
 MAX_ROWS = 2**15
 NARROW_DEPTH = 256  # Up to this, a warpgroup's registers hold a whole row of the gradient.
 PASS_TURNS = 16  # A pass over a block may take a copy of one turn's rows.
@@ -38,6 +39,9 @@ class Problem:
     itemsize: int = 2
     stored: int = 0
     kernel_gradient: int = 0
+    # Whether the factors go through `scaling.py`, and how many copies of the kernel that makes.
+    is_scaled: bool = False
+    copies: int = 0
     has_bias_gradient: bool = False
     # Whether the stored values take a pass of their own before the gradients' matmuls.
     has_pass: bool = False
@@ -75,12 +79,13 @@ class Plan(NamedTuple):
     # How many columns of a block XLA multiplies at once, in the sweep and in the gradients.
     piece: int = 0
     gradient_piece: int = 0
+    # How many logits a second look may take at once.
+    look: int = 0
 
 
 def kept_bytes(problem: Problem) -> int:
     """Room for any engine's block. It is fixed when tracing, before the engine is known."""
-    is_narrow = problem.itemsize == 2 and problem.depth <= NARROW_DEPTH
-    if is_narrow or problem.examples * problem.classes < MIN_FACTORED:
+    if _may_be_narrow(problem) or problem.examples * problem.classes < MIN_FACTORED:
         return 0
     row = round_up(problem.classes, _ROUNDEST) * problem.stored + _SUMS_BYTES
     return min(problem.memory_limit, round_up(problem.examples, 2 * WIDE_TILE) * row)
@@ -89,7 +94,7 @@ def kept_bytes(problem: Problem) -> int:
 def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
     """Both passes must agree on this, so it does not depend on what is stored."""
     tile = _wide_unit(problem.depth) * problem.classes * (4.2 if has_cap else 2.1)
-    fits = not problem.by_row or problem.depth <= NARROW_DEPTH or tile <= problem.memory_limit
+    fits = not problem.by_row or _may_be_narrow(problem) or tile <= problem.memory_limit
     is_large = problem.examples * problem.classes >= _MIN_ON_TENSOR_CORES
     return fits and is_large and min(problem.examples, problem.classes) >= TILE
 
@@ -97,7 +102,7 @@ def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
 def on_tensor_cores(problem: Problem) -> Plan:
     # Only a kept block, or the sum of the kernel's gradient, gains from the last quarter.
     budget = share(problem, 39 / 40 if problem.kernel_gradient or problem.kept_bytes else 3 / 4)
-    is_narrow = problem.depth <= NARROW_DEPTH and problem.is_plain and not problem.has_pass
+    is_narrow = _may_be_narrow(problem) and problem.is_plain and not problem.has_pass
     if is_narrow:  # It stores nothing but a table of its tiles.
         depth, unit, class_unit, each = round_up(problem.depth, TILE), TILE, TILE, 8 / TILE**2
     else:  # The bias's gradient is that of a kernel of depth 1. The sums take 0.1 byte a logit.
@@ -114,14 +119,16 @@ def on_tensor_cores(problem: Problem) -> Plan:
     width, entries = round_up(classes, class_unit), problem.depth * classes
     is_transposed = is_narrow or (problem.by_row and not _gathers_columns(problem))
     padded = depth * round_up(classes, 8 if is_transposed else TILE)
-    is_copied = padded > entries or is_transposed != problem.kernel_is_transposed
+    is_as_given = padded <= entries and is_transposed == problem.kernel_is_transposed
+    is_copied = problem.copies > 0 or not is_as_given
     # A single block needs no float32 sum of the kernel's gradient, and can use that room.
     spare = (4 - problem.kernel_gradient) * entries if not problem.kept_bytes else 0
     if not (problem.kernel_gradient and examples * width * each <= budget + spare):
         spare = -_matrix_bytes(problem, budget, padded, entries) * is_copied
     rows = _even_size(examples, min((budget + spare) / (each * width), MAX_ROWS), unit)
     walk = Walk(rows, problem.is_masked, stops=problem.has_pass and problem.is_masked)
-    return Plan(walk, classes, depth, width, is_narrow, _keeps(problem, rows, width), is_transposed)
+    keeps = _keeps(problem, rows, width)
+    return Plan(walk, classes, depth, width, is_narrow, keeps, is_transposed, look=_look(problem))
 
 
 def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
@@ -156,7 +163,8 @@ def on_xla(problem: Problem) -> Plan:
     walk = _stopping_walk(problem, rows, may_taper=not keeps)
     # A CPU is better off with no copy.
     is_transposed = problem.platform != "cpu" or problem.kernel_is_transposed
-    return Plan(walk, classes, depth, width, False, keeps, is_transposed, piece, gradient_piece)
+    pieces = piece, gradient_piece, _look(problem)
+    return Plan(walk, classes, depth, width, False, keeps, is_transposed, *pieces)
 
 
 def in_dense_blocks(problem: Problem) -> Plan:
@@ -201,6 +209,19 @@ def known(size: Any) -> int:
     return max(size, 1) if isinstance(size, int) else _TYPICAL_SIZE
 
 
+def at_a_look(chosen: Plan, length: int) -> int:
+    """How many rows or columns of this `length`."""
+    return max(chosen.look // length // 8, 1) * 8
+
+
+def _may_be_narrow(problem: Problem) -> bool:
+    return problem.itemsize == 2 and not problem.is_scaled and problem.depth <= NARROW_DEPTH
+
+
+def _look(problem: Problem) -> int:
+    return share(problem, 1 / 40) // 12
+
+
 def _wide_unit(depth: int) -> int:
     """A cluster's two tiles share the depth if it is long enough, or else lie side by side."""
     return WIDE_TILE if round_up(depth, WIDE_DEPTH) % WIDE_TILE == 0 else 2 * WIDE_TILE
@@ -218,10 +239,10 @@ def _gathers_columns(problem: Problem) -> bool:
 
 
 def _matrix_bytes(problem: Problem, budget: int, padded: int, entries: int) -> int:
-    """What the engine's copy of the kernel takes, unless it can lie where the gradient will."""
-    if problem.kernel_gradient and padded <= entries:
-        return 0
-    return min(padded * problem.itemsize, budget * 3 // 4)
+    """What the engine's copies of the kernel take, but for those where the gradient will lie."""
+    each = padded * problem.itemsize
+    outside = max(problem.copies, 1) - entries * problem.kernel_gradient // each
+    return min(max(outside, 0) * each, budget * 3 // 4)
 
 
 def _keeps(problem: Problem, rows: int, width: int) -> bool:

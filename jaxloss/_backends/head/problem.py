@@ -27,6 +27,9 @@ from jaxloss._core.operands import (
     part_of,
 )
 
+# The precisions that a GPU meets with TensorFloat-32.
+_AT_MOST_TENSOR_FLOAT = ("default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
+
 
 def unsupported_layer(operands: Operands) -> str | None:
     sides = linear_sides(operands)
@@ -82,6 +85,15 @@ def matmul_dtype(job: Job, operands: Operands, side: str = "logits") -> np.dtype
     return features.dtype if is_native else job.dtype
 
 
+def stored_dtype(job: Job, operands: Operands, has_tensor_float: bool) -> np.dtype:
+    """Of an engine's block. Where JAX would take TensorFloat-32, `scaling.py` takes half of it."""
+    dtypes = {operands[part.of()].dtype for part in MATRICES}
+    is_exact = job.dtype in dtypes and job.matmul_precision not in _AT_MOST_TENSOR_FLOAT
+    if job.dtype != jnp.float32 or is_exact or not has_tensor_float:
+        return matmul_dtype(job, operands)
+    return np.dtype(jnp.bfloat16 if np.dtype(jnp.bfloat16) in dtypes else jnp.float16)
+
+
 def problem_of(job: Job, operands: Operands, target: Target, stored: int = 0) -> Problem:
     *examples, classes = map(known, job.shape(operands))
     depth = max(known(v.shape[-2]) for name, v in operands.items() if part_of(name) is Part.KERNEL)
@@ -90,10 +102,14 @@ def problem_of(job: Job, operands: Operands, target: Target, stored: int = 0) ->
     return Problem(*sizes, target.platform, job.by_row, is_masked, stored=stored)
 
 
-def engine_problem(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Problem:
-    """If a block is kept, both passes must come to the same plan."""
+def engine_problem(
+    job: Job, operands: Operands, wanted: Wanted, target: Target, dtype: np.dtype
+) -> Problem:
+    """For an engine that stores `dtype`. If a block is kept, both passes must get the same."""
     gradients = layer_parts(dict(job.kept.gradients) if job.kept else wanted)
-    itemsize, arrays, has_pass = matmul_dtype(job, operands).itemsize, 1, False
+    itemsize, arrays, has_pass = dtype.itemsize, 1, False
+    is_scaled = dtype != matmul_dtype(job, operands)
+    copies = {dtype, np.dtype(jnp.float16)} - {operands[KERNEL].dtype} if is_scaled else ()
     is_plain = operands.get(SCALE, np.ones(1)).size == 1
     if job.by_row:
         epilogue, has_pass = softmax.epilogue_of(job, operands, bool(gradients))
@@ -103,6 +119,8 @@ def engine_problem(job: Job, operands: Operands, wanted: Wanted, target: Target)
         problem_of(job, operands, target, stored=itemsize * arrays * bool(gradients)),
         itemsize=itemsize,
         kernel_gradient=gradients[Part.KERNEL].itemsize if Part.KERNEL in gradients else 0,
+        is_scaled=is_scaled,
+        copies=len(copies),
         has_bias_gradient=Part.BIAS in gradients and (job.by_row or operands[BIAS].shape[-1] > 1),
         has_pass=has_pass,
         is_plain=is_plain,

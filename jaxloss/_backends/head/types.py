@@ -65,7 +65,7 @@ class Block(NamedTuple):
     """R examples and all the classes, padded to whole tiles."""
 
     features: Array
-    matrix: Array  # The kernel, as the engine wants it.
+    matrix: Any  # The kernel, as the engine wants it.
     indices: Array  # `[R, K]`: the classes that the epilogue sees as hits.
     live: Array  # `[1]`: how many examples count. The others' results may be left unwritten.
     class_mask: Array | None
@@ -146,8 +146,11 @@ class Gradients(NamedTuple):
 class Engine(Protocol):
     """Who multiplies."""
 
-    def matrix(self, kernel: Array) -> Array:
+    def matrix(self, kernel: Array) -> Any:
         """The `[D, C]` kernel as it wants it: transposed if the plan says so, and padded."""
+
+    def rounded(self, block: Block) -> Block:
+        """With the two arrays that its sweep multiplies, and the scale that goes with them."""
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None

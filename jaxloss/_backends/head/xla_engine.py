@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._backends.head import sums
+from jaxloss._backends.head.float16 import Scaled, scaled
 from jaxloss._backends.head.pieces import cut, in_pieces, put
 from jaxloss._backends.head.plan import PASS_TURNS, Plan
 from jaxloss._backends.head.storing import Storing, swept_types
@@ -24,7 +25,9 @@ from jaxloss._core.numerics import ceil_div, padded
 
 def contract(job: Job, subscripts: str, a: Array, b: Array, dtype: np.dtype, result: Any) -> Array:
     """A matmul in `dtype`. It sums in the job's, and rounds only if `result` is `dtype`."""
-    options: dict[str, Any] = {"precision": job.matmul_precision}
+    # A precision such as "TF32_TF32_F32" would widen the factors again.
+    precision = "default" if dtype == jnp.float16 else job.matmul_precision
+    options: dict[str, Any] = {"precision": precision}
     options["preferred_element_type"] = result if result == dtype else job.dtype
     return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), **options)
 
@@ -40,12 +43,16 @@ class XlaEngine(Storing):
     def _axes(self) -> str:
         return "cd" if self.plan.is_transposed else "dc"
 
+    def _of(self, matrix: Array) -> np.dtype:
+        """The dtype of a matmul with it. Under `Scaling`, the sweep's is float16 in any case."""
+        return matrix.dtype if matrix.dtype.itemsize == self.dtype.itemsize else self.dtype
+
     def matrix(self, kernel: Array) -> Array:
         if self.target.platform == "cpu":
             return kernel.T if self.plan.is_transposed else kernel
         # Without the barrier, XLA may keep the padded copy in both orientations: 1.3× the memory
         # at 8192×2048×200019.
-        matrix = padded(kernel, self.plan.depth, self.plan.width).astype(self.dtype)
+        matrix = padded(kernel, self.plan.depth, self.plan.width).astype(self._of(kernel))
         return lax.optimization_barrier(matrix.T)
 
     def sweep(
@@ -60,17 +67,25 @@ class XlaEngine(Storing):
             class_mask, vectors = jax.tree.map(own, (block.class_mask, block.vectors))
             stored, summands = epilogue(Tile(products, hits, class_mask, vectors, jnp.tanh))
             found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self.target.platform))
-            part = start // self.plan.piece
-            return Swept(
-                jax.tree.map(lambda parts, new: parts.at[part].set(new), swept.sums, found),
-                swept.stored and jax.tree.map(partial(put, start), swept.stored, stored),
-            )
+
+            def own_part(parts: Array, new: Array) -> Array:
+                return parts.at[start // self.plan.piece].set(new.astype(parts.dtype))
+
+            def store(values: Array, to: Any) -> Any:
+                if not isinstance(to, Scaled):
+                    return put(start, to, values)
+                values, units = scaled(values, 1)
+                return Scaled(put(start, to.values, values), own_part(to.units, units[:, 0]))
+
+            block_so_far = swept.stored and jax.tree.map(store, stored, swept.stored)
+            return Swept(jax.tree.map(own_part, swept.sums, found), block_so_far)
 
         every_piece = partial(in_pieces, self.plan.width, self.plan.piece, step)
         if into is not None:
             return lax.cond(block.live[0] > 0, every_piece, lambda swept: swept, into)
         shape = len(block.features), self.plan.width
-        types = swept_types(epilogue, asked, ceil_div(shape[1], self.plan.piece), shape, self.dtype)
+        parts = ceil_div(self.plan.width, self.plan.piece)
+        types = swept_types(epilogue, asked, parts, parts, shape, self.dtype)
         return every_piece(jax.tree.map(partial(self._blank, block), types))
 
     def times_matrix(self, values: Array, block: Block) -> Array:
@@ -81,13 +96,17 @@ class XlaEngine(Storing):
         zeros = varying(jnp.zeros(block.features.shape, self.job.dtype), varying_axes(values))
         return in_pieces(self.plan.width, self.plan.gradient_piece, step, zeros)
 
-    def over_examples(self, left: Array, values: Array, block: Block, result: Any) -> Array:
+    def over_examples(
+        self, left: Array, values: Array, block: Block, result: Any, units: Array | None = None
+    ) -> Array:
         def step(start: Array, size: int, total: Array) -> Array:
             right = cut(values, start, size)
-            rounded = self.job.dtype if adds else result
+            rounded = self.job.dtype if adds or units is not None else result
             product = contract(self.job, "bd,bc->dc", left, right, self.dtype, rounded)
+            product = product if units is None else product * units.T
             return put(start, total, cut(total, start, size) + product if adds else product)
 
+        left = left.astype(self.dtype)
         adds, shape = isinstance(result, Array), (left.shape[1], self.plan.width)
         total = result if adds else self._blank(block, jax.ShapeDtypeStruct(shape, result))
         return in_pieces(self.plan.width, self.plan.gradient_piece, step, total)
@@ -102,7 +121,10 @@ class XlaEngine(Storing):
 
         def step(turn: Array, first: Array) -> Array:
             def own(array: Array) -> Array:
-                return cut(array, turn * size, size, 0).astype(self.job.dtype)
+                array = cut(array, turn * size, size, 0).astype(self.job.dtype)
+                if array.shape[1] in (1, self.plan.width):
+                    return array
+                return jnp.repeat(array, self.plan.piece, 1)[:, : self.plan.width]
 
             parts = jax.tree.map(own, (jax.tree.unflatten(structure, [first, *others]), of_rows))
             found = of(*parts, of_classes).astype(first.dtype)
@@ -114,7 +136,7 @@ class XlaEngine(Storing):
         self, subscripts: str, left: Array, block: Block, start: Array, size: int
     ) -> Array:
         right = cut(block.matrix, start, size, self._axes.index("c"))
-        return contract(self.job, subscripts, left, right, self.dtype, self.job.dtype)
+        return contract(self.job, subscripts, left, right, self._of(right), self.job.dtype)
 
     def _blank(self, block: Block, type_: jax.ShapeDtypeStruct) -> Array:
         blank = self.target.blank(jnp.zeros(type_.shape, type_.dtype))

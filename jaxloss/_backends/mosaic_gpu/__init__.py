@@ -8,9 +8,9 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from jaxloss._backends import xla
+from jaxloss._backends import hardware, xla
 from jaxloss._backends.head import fallback
-from jaxloss._backends.mosaic_gpu import geometry, hardware, tensor_cores
+from jaxloss._backends.mosaic_gpu import geometry, tensor_cores
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job

@@ -9,7 +9,7 @@ and overlaps its neighbour. Sums mask the repeats, and stores write them twice.
 import dataclasses
 import math
 
-from jaxloss._backends.mosaic_gpu.hardware import Gpu
+from jaxloss._backends.hardware import Gpu
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
 from jaxloss._core.numerics import ceil_div, round_up

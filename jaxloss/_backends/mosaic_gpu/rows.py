@@ -15,9 +15,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss._backends.hardware import Gpu
 from jaxloss._backends.mosaic_gpu import geometry, short_rows
 from jaxloss._backends.mosaic_gpu.cluster import Mailbox
-from jaxloss._backends.mosaic_gpu.hardware import Gpu
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.formula import Row, Tile

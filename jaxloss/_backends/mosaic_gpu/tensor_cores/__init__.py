@@ -3,9 +3,9 @@
 from functools import partial
 
 from jaxloss._backends import head
+from jaxloss._backends.hardware import HOPPER, Gpu
 from jaxloss._backends.head import plan, problem
 from jaxloss._backends.head.types import Engine
-from jaxloss._backends.mosaic_gpu.hardware import HOPPER, Gpu
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job
 from jaxloss._core.operands import (
@@ -26,14 +26,19 @@ def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     obstacle = None if _has_groups(job, operands) else problem.unsupported(job, operands)
     if obstacle := obstacle or problem.unsupported_layer(operands):
         return f"the tensor-core kernels cannot take {obstacle}"
-    dtypes = {str(value.dtype) for name, value in operands.items() if part_of(name) in MATRICES}
-    if others := dtypes - {"bfloat16"}:
-        return f"the tensor-core kernel takes bfloat16, not {' and '.join(sorted(others))}"
+    if _has_groups(job, operands):
+        dtypes = {str(value.dtype) for name, value in operands.items() if part_of(name) in MATRICES}
+        return None if dtypes == {"bfloat16"} else "two layers' kernel takes only bfloat16"
+    if problem.stored_dtype(job, operands, True).itemsize > 2:
+        return f"the tensor-core kernels cannot give the precision {job.matmul_precision!r}"
     return None
 
 
 def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
     sizes = problem.problem_of(job, operands, target)
+    if not _has_groups(job, operands):
+        dtype = problem.stored_dtype(job, operands, True)
+        sizes = problem.engine_problem(job, operands, wanted, target, dtype)
     has_cap = Part.SOFTCAP.of() in operands or Part.OUTER.of() in operands
     return wanted == _written(job, operands, wanted) and plan.suits_tensor_cores(sizes, has_cap)
 
@@ -44,13 +49,14 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Tar
     def engine(chosen: plan.Plan) -> Engine:
         if chosen.is_narrow:
             return narrow.Narrow(chosen, target)
-        return wide.Wide(chosen, target, clusters)
+        return wide.Wide(chosen, dtype, target, clusters)
 
     wanted, clusters = _written(job, operands, wanted), gpu.multiprocessors // 2
     if _has_groups(job, operands):
         run = partial(grouped.evaluate, _differentiated_side(wanted), clusters)
     else:
-        run = partial(head.on_an_engine, plan.on_tensor_cores, engine)
+        dtype = problem.stored_dtype(job, operands, True)
+        run = partial(head.on_an_engine, plan.on_tensor_cores, engine, dtype)
     return run(job, operands, wanted, target) if wanted else {}
 
 

@@ -1,6 +1,7 @@
 """Runs an `Epilogue` on a tile of products that is still in registers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.head import sums
+from jaxloss._backends.head.float16 import Scaled, unit_for
 from jaxloss._backends.head.types import Block, Epilogue, Stored, Sums, Tile
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import filled
@@ -56,6 +58,7 @@ def prepare(
     wanted: Sums,
     by_class: bool = False,
     lists_hits: bool = True,
+    dtype: Any = jnp.bfloat16,
 ) -> Callable[[Array], tuple[Stored, Sums]]:
     """Starts the loads for the tile at an example and a class, so that they overlap a matmul.
 
@@ -89,7 +92,7 @@ def prepare(
         summands, slopes = jax.tree.map(
             lambda x: plgpu.layout_cast(x, LAYOUT), (summands, stored.cap_slopes)
         )
-        stored = jax.tree.map(lambda x: x.astype(jnp.bfloat16), Stored(values, slopes))
+        stored = jax.tree.map(partial(_in_half_precision, dtype), Stored(values, slopes))
         return stored, sums.of_tile(summands, wanted, _Lanes(first_class))
 
     def usual(products: Array) -> tuple[Stored, Sums]:
@@ -111,6 +114,13 @@ def prepare(
     table = refs.table.at[lax.div(example, TILE) if lists_hits else 0, lax.div(first_class, TILE)]
     first, stop = 0 - table[0], table[1]
     return lambda products: lax.cond(first < stop, rare, usual, products)
+
+
+def _in_half_precision(dtype: Any, values: Array) -> Any:
+    if dtype == jnp.bfloat16:
+        return values.astype(dtype)
+    units = unit_for(jnp.abs(plgpu.layout_cast(values, LAYOUT)).max(1))
+    return Scaled((values * spread(1 / units, 0, _SHAPE)).astype(dtype), units.astype(jnp.bfloat16))
 
 
 def no_sums(wanted: Sums) -> Sums:

@@ -54,11 +54,11 @@ class Matmul:
     def _stages(self) -> int:
         return _FETCHED_BYTES // (2 * TILE * (ROWS + self.columns))
 
-    def launch_options(self, result: Any) -> dict[str, Any]:
+    def launch_options(self, factors: Any, result: Any) -> dict[str, Any]:
         right = (self.columns, TILE) if self.transpose_rhs else (TILE, self.columns)
         scratch = Scratch(
-            swizzled(self._stages, 2, TILE, TILE),
-            swizzled(self._stages, *right),
+            swizzled(self._stages, 2, TILE, TILE, dtype=factors),
+            swizzled(self._stages, *right, dtype=factors),
             swizzled(2, 2, TILE, piece_width(result), dtype=result),
             plgpu.Barrier(num_arrivals=3, num_barriers=self._stages),
             plgpu.ClusterBarrier(

@@ -34,6 +34,9 @@ class Narrow:
     def matrix(self, kernel: Array) -> Array:
         return as_matrix(kernel, self.plan.depth, self.target)
 
+    def rounded(self, block: Block) -> Block:
+        return block
+
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:

@@ -84,7 +84,7 @@ def sweep(clusters: int, side: str | None, job: Job, operands: Operands) -> Grou
     stored = Parts(*[ShapeDtypeStruct((examples, width), jnp.bfloat16)] * 2) if side else None
     inputs = factors, {name: value.ravel() for name, value in small.items()}
     types = Groups(each, dict.fromkeys(sides, (each, each)), stored)
-    return launch(paired, inputs, types, **product.launch_options(jnp.bfloat16))
+    return launch(paired, inputs, types, **product.launch_options(jnp.bfloat16, jnp.bfloat16))
 
 
 def _of_a_group(job: Job, sides: list[str], side: str | None, tile: Tile) -> Groups:

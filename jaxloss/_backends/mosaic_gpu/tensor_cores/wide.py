@@ -1,4 +1,4 @@
-"""For deep features: one matmul stores its epilogue in bfloat16, and two more read that."""
+"""For deep features: one matmul stores its epilogue in half precision, and two more read it."""
 
 import dataclasses
 import itertools
@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
 from jaxloss._backends.head import sums
+from jaxloss._backends.head.float16 import in_units
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.storing import Storing, swept_types
 from jaxloss._backends.head.types import Block, Epilogue, Gradients, Swept
@@ -19,7 +21,7 @@ from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores import in_place, matmul
 from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import COLUMNS, ROWS, Matmul, Scratch
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix, load_spread
 from jaxloss._core.backend import Target
 from jaxloss._core.numerics import ceil_div, padded, round_up
 
@@ -29,6 +31,7 @@ _SPLIT_COST = 8  # What one more partial tile costs, in steps of the contraction
 @dataclasses.dataclass(frozen=True)
 class Wide(Storing):
     plan: Plan
+    dtype: np.dtype
     target: Target
     clusters: int
     overwritten = staticmethod(in_place.overwritten)
@@ -42,7 +45,8 @@ class Wide(Storing):
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:
         shape = len(block.features), self.plan.width
-        types = swept_types(epilogue, asked, shape[1] // COLUMNS, shape, jnp.bfloat16)
+        parts = shape[1] // COLUMNS, shape[1] // TILE
+        types = swept_types(epilogue, asked, *parts, shape, self.dtype)
         if not self.target.hardware:  # An export's blanks are zeros, at 1.6× the memory.
             return self._sweep(epilogue, block, into or types)
         # Given arrays in place of types, all sweeps of all blocks share one compilation.
@@ -55,6 +59,7 @@ class Wide(Storing):
         # One warpgroup's slow branch would hold up the whole cluster, so one hit is compared.
         options: dict[str, Any] = {
             "wanted": epilogue.sums,
+            "dtype": self.dtype,
             "lists_hits": epilogue.sums.peak is None,
         }
         # Registers hold the vectors of two tiles, or all loads if none has a value for each class.
@@ -75,10 +80,13 @@ class Wide(Storing):
                         stored, found = prepared[turn](products[:, start : start + TILE])
                         totals = sums.merged(totals, found)
                         for ref, values in zip(
-                            jax.tree.leaves(outputs.stored), stored, strict=False
+                            *map(jax.tree.leaves, (outputs.stored, stored)), strict=False
                         ):
-                            to = ref.at[rows, pl.ds(column + start, TILE)]
-                            matmul.send(scratch, next(sends), values, to)
+                            if values.ndim == 1:  # The tile's units.
+                                ref[lax.div(column + start, TILE), rows] = values
+                            else:
+                                to = ref.at[rows, pl.ds(column + start, TILE)]
+                                matmul.send(scratch, next(sends), values, to)
                     for ref, values in zip(outputs.sums, totals, strict=True):
                         if ref is not None:
                             ref[lax.div(column, COLUMNS), rows] = values
@@ -90,7 +98,9 @@ class Wide(Storing):
             product.run(index, factors, scratch, (refs.block.live[0], width, depth), begin)
 
         inputs = in_registers.inputs_of(block, width, options["lists_hits"])
-        return launch(logits, inputs, outputs, **product.launch_options(jnp.bfloat16))
+        return launch(
+            logits, inputs, outputs, **product.launch_options(block.matrix.dtype, self.dtype)
+        )
 
     def times_matrix(self, values: Array, block: Block) -> Array:
         return self._times_matrix(values, block.matrix, block.live)
@@ -118,10 +128,14 @@ class Wide(Storing):
         factors, shape = _Factors(matrix, values, live, splits), (most, depth, examples)
         return total(_multiply(product, shape, lambda n: (depth, n, width), factors)).T
 
-    def over_examples(self, left: Array, values: Array, block: Block, result: Any) -> Array:
+    def over_examples(
+        self, left: Array, values: Array, block: Block, result: Any, units: Array | None = None
+    ) -> Array:
         depth, width = round_up(left.shape[1], ROWS), values.shape[1]
         product = Matmul(True, False, depth % COLUMNS == 0, self.clusters)
-        factors = _Factors(padded(left, len(left), depth), values, block.live)
+        units = None if units is None else padded(units[0], depth)
+        whole = padded(left.astype(self.dtype), len(left), depth)
+        factors = _Factors(whole, values, block.live, units=units)
 
         def sizes(live: Array) -> tuple[Any, Any, Any]:
             has_work = live > 0 if isinstance(result, Array) else True
@@ -135,6 +149,7 @@ class _Factors(NamedTuple):
     right: Any
     live: Any
     splits: Any = None
+    units: Any = None  # Of each row of the product.
 
 
 def _multiply(
@@ -154,11 +169,14 @@ def _multiply(
             def finish(products: Array) -> None:
                 for turn, start in enumerate(range(0, COLUMNS, piece)):
                     to = output.at[pl.ds(split * height + row, TILE), pl.ds(column + start, piece)]
-                    matmul.send(scratch, turn, products[:, start : start + piece], to, adds)
+                    values = in_units(products[:, start : start + piece], units)
+                    matmul.send(scratch, turn, values, to, adds)
 
+            units = jax.tree.map(lambda ref: load_spread(ref, row, 0, (TILE, piece)), refs.units)
             return finish
 
         parts = 1 if refs.splits is None else refs.splits[0]
         product.run(index, [(refs.left, refs.right)], scratch, sizes(refs.live[0]), begin, parts)
 
-    return launch(gradient, factors, output, **product.launch_options(output.dtype)).reshape(shape)
+    options = product.launch_options(factors.left.dtype, output.dtype)
+    return launch(gradient, factors, output, **options).reshape(shape)

@@ -1,10 +1,10 @@
-"""What the kernels need to know about the GPU that a program is compiled for."""
+"""What the backends need to know about the GPU that a program is compiled for."""
 
 import dataclasses
 
 from jaxloss._core.backend import Target
 
-HOPPER = (9, 0)
+AMPERE, HOPPER = (8, 0), (9, 0)
 
 
 @dataclasses.dataclass(frozen=True)
