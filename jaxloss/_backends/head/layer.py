@@ -42,9 +42,9 @@ class BlockedLayer:
 
     def start(self, is_corrected: bool = False) -> Totals:
         """If the kernel's gradient `is_corrected` afterwards, it is not rounded before."""
-        wanted, (width, depth) = dict(self._wanted), (self.plan.width, self.plan.depth)
+        wanted, depth = dict(self._wanted), self.plan.depth
         kernel: Any = wanted.pop(KERNEL, None)
-        bias = None
+        bias, width = None, self.plan.gradient_width
         if kernel is not None and (is_corrected or not self.blocks.is_single):
             kernel = self.job.dtype if self.blocks.first else self._zeros(depth, width)
         if self._is_bias_a_row and wanted.pop(BIAS, None) is not None:

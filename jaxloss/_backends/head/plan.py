@@ -81,6 +81,8 @@ class Plan(NamedTuple):
     gradient_piece: int = 0
     # How many logits a second look may take at once.
     look: int = 0
+    # Of the kernel's gradient. Where that is the kernel's own, no copy has to trim it.
+    gradient_width: int = 0
 
 
 def kept_bytes(problem: Problem) -> int:
@@ -128,7 +130,8 @@ def on_tensor_cores(problem: Problem) -> Plan:
     rows = _even_size(examples, min((budget + spare) / (each * width), MAX_ROWS), unit)
     walk = Walk(rows, problem.is_masked, stops=problem.has_pass and problem.is_masked)
     keeps = _keeps(problem, rows, width)
-    return Plan(walk, classes, depth, width, is_narrow, keeps, is_transposed, look=_look(problem))
+    more = {"look": _look(problem), "gradient_width": round_up(classes, TILE)}
+    return Plan(walk, classes, depth, width, is_narrow, keeps, is_transposed, **more)
 
 
 def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
@@ -163,7 +166,7 @@ def on_xla(problem: Problem) -> Plan:
     walk = _stopping_walk(problem, rows, may_taper=not keeps)
     # A CPU is better off with no copy.
     is_transposed = problem.platform != "cpu" or problem.kernel_is_transposed
-    pieces = piece, gradient_piece, _look(problem)
+    pieces = piece, gradient_piece, _look(problem), width
     return Plan(walk, classes, depth, width, False, keeps, is_transposed, *pieces)
 
 
@@ -239,10 +242,11 @@ def _gathers_columns(problem: Problem) -> bool:
 
 
 def _matrix_bytes(problem: Problem, budget: int, padded: int, entries: int) -> int:
-    """What the engine's copies of the kernel take, but for those where the gradient will lie."""
-    each = padded * problem.itemsize
-    outside = max(problem.copies, 1) - entries * problem.kernel_gradient // each
-    return min(max(outside, 0) * each, budget * 3 // 4)
+    """What the engine's copies of the kernel take. One can lie where the gradient will."""
+    each, copies = padded * problem.itemsize, max(problem.copies, 1)
+    if problem.kernel_gradient == 4 and padded == entries:  # Then no sum needs room of its own.
+        return 0
+    return min((copies - (each <= entries * problem.kernel_gradient)) * each, budget * 3 // 4)
 
 
 def _keeps(problem: Problem, rows: int, width: int) -> bool:

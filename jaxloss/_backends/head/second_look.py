@@ -74,7 +74,7 @@ class SecondLook:
         noise = jnp.maximum(jnp.linalg.norm(few, axis=0), jnp.abs(few.sum(0)))
         noise = in_units(noise[:, None], units.T[:_WITNESSES])
         is_faint = (jnp.abs(total[:_WITNESSES]) <= _FAINT * noise).all(0) & (left != 0).any()
-        is_faint &= True if block.class_mask is None else block.class_mask[0]
+        is_faint &= True if block.class_mask is None else block.class_mask[0, : len(is_faint)]
         return _for_each(is_faint, plan.at_a_look(layout, sum(left.shape)), repair, total)
 
     def _exact(self, columns: Array, rows: Array | None, classes: Array) -> Array:

@@ -14,7 +14,7 @@ class Smoothing:
     def __init__(self, layer: BlockedLayer, mask: Array, class_weights: Array):
         """`class_weights` is 0 where the class `mask` is False."""
         dtype, shards = layer.job.dtype, layer.job.class_shards
-        self._class_weights = class_weights
+        self._class_weights = class_weights[:, : layer.plan.gradient_width]
         self._share = 1.0 / at_least(mesh.sum_over(mask.sum(dtype=dtype), shards), 1.0)
         self._mean_weight = self._share * mesh.sum_over(class_weights.sum(), shards)
         # An infinite weight shows in alpha, unless gamma is 0.

@@ -131,7 +131,7 @@ class Wide(Storing):
     def over_examples(
         self, left: Array, values: Array, block: Block, result: Any, units: Array | None = None
     ) -> Array:
-        depth, width = round_up(left.shape[1], ROWS), values.shape[1]
+        depth, width = round_up(left.shape[1], ROWS), self.plan.gradient_width
         product = Matmul(True, False, depth % COLUMNS == 0, self.clusters)
         units = None if units is None else padded(units[0], depth)
         whole = padded(left.astype(self.dtype), len(left), depth)
