@@ -212,9 +212,11 @@ def test_beside_bfloat16_the_logits_keep_their_accuracy(dtypes, implementation):
 @on_every_engine
 @pytest.mark.parametrize("loss_scale", [pytest.param(1, marks=pytest.mark.slow), 2**16])
 @pytest.mark.parametrize("examples", [96, 1100], ids=["late", "early"])
+@pytest.mark.parametrize("is_plain", [False, True], ids=["engine", "plain"])
 def test_float16_gives_the_float32_gradients_at_any_loss_scale(
-    examples, loss_scale, implementation
+    is_plain, examples, loss_scale, implementation, monkeypatch
 ):
+    monkeypatch.setattr(plan, "MIN_FACTORED", 2**30 if is_plain else 1)
     layer = hard_layer("rare classes", examples, 24, 130)
     layer.features, layer.kernel, layer.bias = map(F16, (layer.features, layer.kernel, layer.bias))
     layer.weights /= examples

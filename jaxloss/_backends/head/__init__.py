@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from jaxloss._backends import hardware, xla
+from jaxloss._backends import xla
 from jaxloss._backends.head import blocks, elementwise, fallback, plan, problem, softmax
 from jaxloss._backends.head.layer import BIAS, FEATURES, KERNEL
 from jaxloss._backends.head.scaling import Scaling
@@ -42,8 +42,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
         return fallback.evaluate(
             partial(xla.evaluate, target=target), job, operands, wanted, target
         )
-    gpu = hardware.gpu_of(target) if target.platform == "cuda" else None
-    dtype = problem.stored_dtype(job, operands, bool(gpu and gpu.capability >= hardware.AMPERE))
+    dtype = problem.stored_dtype(job, operands, problem.has_tensor_float(target))
     engine = partial(XlaEngine, job, dtype=dtype, target=target)
     return on_an_engine(plan.on_xla, engine, dtype, job, operands, wanted, target)
 

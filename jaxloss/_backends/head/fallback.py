@@ -1,18 +1,15 @@
 """Any formula on layers: it builds the logits of one block, and hands them to a dense backend."""
 
-from collections.abc import Callable
 from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxloss._backends.head import blocks, plan
 from jaxloss._backends.head.blocks import Blocks, Evaluate, Rows
-from jaxloss._backends.head.pieces import cut, in_pieces, put
 from jaxloss._backends.head.problem import matmul_dtype, problem_of
-from jaxloss._backends.head.xla_engine import contract
+from jaxloss._backends.head.product import Product
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import finish
@@ -23,12 +20,10 @@ from jaxloss._core.operands import (
     Part,
     Wanted,
     addends_of,
-    is_quantised,
     linear_sides,
     part_of,
     side_of,
 )
-from jaxloss._core.softmax import required
 
 _AFTER_THE_SUM = (Part.BIAS, Part.SOFTCAP, Part.OUTER)
 
@@ -125,7 +120,7 @@ class _Logits:
     ):
         self._dtype, self.wanted = job.dtype, _of_side(wanted, side)
         names = addends_of(operands, side)
-        self._layers = {name: _Product(job, name, operands, piece, target) for name in names}
+        self._layers = {name: Product(job, name, operands, piece, target) for name in names}
         small = {k: v for k, v in _of_side(operands, side).items() if part_of(k) not in MATRICES}
         small = {name: job.decoded(name, value.astype(job.dtype)) for name, value in small.items()}
 
@@ -148,51 +143,3 @@ class _Logits:
             if dtype := self.wanted.get(kernel := Part.KERNEL.of(name)):
                 found[kernel] = layer.kernel_gradient(of_products[name], dtype)
         return {name: found[name] for name in self.wanted}
-
-
-class _Product:
-    """The three matmuls of one layer. A quantised kernel is widened a `piece` at a time."""
-
-    def __init__(self, job: Job, name: str, operands: Operands, piece: int, target: Target):
-        self._features, (self._kernel,) = (operands[part.of(name)] for part in MATRICES)
-        # A CPU lacks some batched products in bfloat16, and plain code must run anywhere.
-        is_widened = target.platform in ("cpu", None)
-        self.dtype = job.dtype if is_widened else matmul_dtype(job, operands, name)
-        self._job, self._platform = job, target.platform
-        self._contract = partial(contract, job, dtype=self.dtype)
-        sizes = *self._features.shape, *self._kernel.shape
-        is_cut = is_quantised(self._kernel) and all(isinstance(size, int) for size in sizes)
-        # JAX cannot reverse the loop, and would keep every piece if it could.
-        self._piece = piece if is_cut and target.platform and piece < sizes[-1] else None
-
-    def products(self) -> Array:
-        def of(kernel: Array) -> Array:
-            return self._contract("bd,dc->bc", self._features, kernel, result=self._job.dtype)
-
-        def step(start: Array, size: int, products: Array) -> Array:
-            return put(start, products, of(self._kernel_piece(start, size)))
-
-        return self._in_pieces(step, self._kernel.shape[1]) if self._piece else of(self._kernel)
-
-    def features_gradient(self, of_products: Array, dtype: np.dtype) -> Array:
-        def step(start: Array, size: int, total: Array) -> Array:
-            factors = cut(of_products, start, size), self._kernel_piece(start, size)
-            return total + self._contract("bc,dc->bd", *factors, result=total.dtype)
-
-        if self._piece:
-            return self._in_pieces(step, len(self._kernel))
-        return self._contract("bc,dc->bd", of_products, self._kernel, result=dtype)
-
-    def kernel_gradient(self, of_products: Array, dtype: np.dtype) -> Array:
-        return self._contract("bd,bc->dc", self._features, of_products, result=dtype)
-
-    def _kernel_piece(self, start: Array, size: int) -> Array:
-        # A CPU would widen all of a float8 kernel to cut it: 40× the memory at 512×4096×131072.
-        if self._platform != "cpu" or not self._kernel.dtype.name.startswith("float8"):
-            return cut(self._kernel, start, size)
-        kernel, start = jax.lax.optimization_barrier((self._kernel, start))
-        return cut(kernel.view(jnp.uint8), start, size).view(kernel.dtype)
-
-    def _in_pieces(self, step: Callable[[Array, int, Array], Array], width: int) -> Array:
-        zeros = jnp.zeros_like(self._features, self._job.dtype, (len(self._features), width))
-        return in_pieces(self._kernel.shape[1], required(self._piece), step, zeros)

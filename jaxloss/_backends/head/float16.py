@@ -28,10 +28,23 @@ def scaled(array: Array, axis: int) -> Scaled:
     """With one unit along `axis`. An infinite entry does not harm its neighbours."""
     if array.dtype == jnp.float16:
         return Scaled(array)
-    array = array.astype(jnp.float32)
-    units = unit_for(jnp.abs(array).max(axis, keepdims=True, where=jnp.isfinite(array), initial=0))
-    return Scaled((array * (1 / units)).astype(jnp.float16), units)
+    units = _unit_of(array, axis)
+    return Scaled(in_units(array, 1 / units).astype(jnp.float16), units)
+
+
+def balanced(features: Array, gradient: Array) -> tuple[Array, Array]:
+    """Two factors with the same product, for a matmul that writes float16 with no unit.
+
+    The gradient rises as far as it can while the largest feature stays above 1/2.
+    """
+    unit = jnp.maximum(_unit_of(gradient, None), 1 / CEILING / _unit_of(features, None))
+    return in_units(features, unit), gradient * (1 / unit)
 
 
 def in_units(array: Array, units: Array | None) -> Array:
     return array if units is None else array.astype(jnp.float32) * units.astype(jnp.float32)
+
+
+def _unit_of(array: Array, axis: int | None) -> Array:
+    sizes = jnp.abs(array.astype(jnp.float32))
+    return unit_for(sizes.max(axis, keepdims=True, where=jnp.isfinite(sizes), initial=0))

@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from jaxloss._backends import hardware
 from jaxloss._backends.head import softmax
 from jaxloss._backends.head.layer import BIAS, KERNEL, OUTER, SCALE, SOFTCAP
 from jaxloss._backends.head.plan import Problem, known
@@ -85,12 +86,19 @@ def matmul_dtype(job: Job, operands: Operands, side: str = "logits") -> np.dtype
     return features.dtype if is_native else job.dtype
 
 
-def stored_dtype(job: Job, operands: Operands, has_tensor_float: bool) -> np.dtype:
+def has_tensor_float(target: Target) -> bool:
+    gpu = hardware.gpu_of(target) if target.platform == "cuda" else None
+    return gpu is not None and gpu.capability >= hardware.AMPERE
+
+
+def stored_dtype(
+    job: Job, operands: Operands, has_tensor_float: bool, side: str = "logits"
+) -> np.dtype:
     """Of an engine's block. Where JAX would take TensorFloat-32, `scaling.py` takes half of it."""
-    dtypes = {operands[part.of()].dtype for part in MATRICES}
+    dtypes = {operands[part.of(side)].dtype for part in MATRICES}
     is_exact = job.dtype in dtypes and job.matmul_precision not in _AT_MOST_TENSOR_FLOAT
     if job.dtype != jnp.float32 or is_exact or not has_tensor_float:
-        return matmul_dtype(job, operands)
+        return matmul_dtype(job, operands, side)
     return np.dtype(jnp.bfloat16 if np.dtype(jnp.bfloat16) in dtypes else jnp.float16)
 
 
