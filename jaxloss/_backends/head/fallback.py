@@ -69,12 +69,22 @@ def in_blocks(
     block: Evaluate, walk: plan.Walk, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
     """`block` gets `[R, X]` or `[1, X]` of each operand, and gives the terms of each row."""
+    return blocks.whole_if_full(
+        lambda walk: partial(_in_blocks, block, walk, target), walk, job, operands, wanted
+    )
+
+
+def _in_blocks(
+    block: Evaluate, walk: plan.Walk, target: Target, job: Job, operands: Operands, wanted: Wanted
+) -> Operands:
     every = Blocks(walk, job, operands)
     kernels = {k: v.reshape(v.shape[-2:]) for k, v in operands.items() if part_of(k) is Part.KERNEL}
     zeros = every.zeros({name: dtype for name, dtype in wanted.items() if name not in kernels})
     asked = {name: total.dtype for name, total in zeros.items()}
     asked |= {k: v if every.is_single else job.dtype for k, v in wanted.items() if k in kernels}
     matrices = {name: kernel[None] for name, kernel in kernels.items()}
+
+    turned = partial(blocks.as_it_lies, job)
 
     def add_block(rows: Rows, totals: Operands) -> Operands:
         part = {name: rows.take(v) for name, v in operands.items() if name not in kernels}
@@ -83,7 +93,7 @@ def in_blocks(
             part[Key.WHERE] = rows.keep & part[Key.WHERE] if Key.WHERE in part else rows.keep
         found = block(job.for_rows(), part | matrices, asked)
         sums = {k: found[k].reshape(operands[k].shape) for k in kernels if k in asked}
-        sums = {k: totals[k] + v if k in totals else v for k, v in sums.items()}
+        sums = {k: totals[k] + v if k in totals else v for k, v in turned(sums).items()}
         return sums | {name: rows.added(totals[name], found[name]) for name in zeros}
 
     # The first block, if there is one, starts the sums of the kernels' gradients.
@@ -91,7 +101,7 @@ def in_blocks(
         operands, {k: asked[k] for k in kernels if k in asked and not every.first}
     )
     step = add_block if every.is_single else blocks.recomputed(add_block, target)
-    return every.results(every.fold(step, start))
+    return every.results(turned(every.fold(step, turned(start))))
 
 
 def _block(

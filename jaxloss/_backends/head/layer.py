@@ -46,7 +46,7 @@ class BlockedLayer:
         kernel: Any = wanted.pop(KERNEL, None)
         bias, width = None, self.plan.gradient_width
         if kernel is not None and (is_corrected or not self.blocks.is_single):
-            kernel = self.job.dtype if self.blocks.first else self._zeros(depth, width)
+            kernel = self.job.dtype if self.blocks.first else self.held(self._zeros(depth, width))
         if self._is_bias_a_row and wanted.pop(BIAS, None) is not None:
             bias = self._zeros(1, width)
         uniform = self._zeros(1, depth + 1) if is_corrected else None
@@ -76,7 +76,14 @@ class BlockedLayer:
 
     def asked(self, totals: Totals) -> Gradients:
         features = self.job.dtype if totals.results.keys() & {FEATURES, SCALE} else None
-        return Gradients(features, totals.kernel, None if totals.bias is None else self.job.dtype)
+        bias = None if totals.bias is None else self.job.dtype
+        return Gradients(features, self.held(totals.kernel), bias)
+
+    def held(self, kernel: Any) -> Any:
+        """The kernel's gradient as `Totals` holds it, or back: in a loop, XLA cannot turn it."""
+        return (
+            kernel.T if self.plan.gradient_is_transposed and isinstance(kernel, Array) else kernel
+        )
 
     def added(
         self, rows: Rows, totals: Totals, block: Block, results: Operands, gradients: Gradients
@@ -89,14 +96,14 @@ class BlockedLayer:
             results |= {FEATURES: of_features[:, :depth], SCALE: of_scale.sum(1, keepdims=True)}
         return totals._replace(
             results={k: rows.added(total, results[k]) for k, total in totals.results.items()},
-            kernel=gradients.kernel,
+            kernel=self.held(gradients.kernel),
             bias=None if totals.bias is None else totals.bias + gradients.bias,
         )
 
     def results(self, totals: Totals) -> Operands:
         found = self.blocks.results(totals.results)
         if totals.kernel is not None:
-            kernel = totals.kernel[: len(self.kernel), : self.classes]
+            kernel = self.held(totals.kernel)[: len(self.kernel), : self.classes]
             found[KERNEL] = kernel.reshape(self.layer.kernel.shape)
         if totals.bias is not None:
             shape, bias = self.layer.bias.shape, totals.bias[:, : self.classes]

@@ -23,7 +23,7 @@ def cut(array: Array, start: Array, size: int, axis: int = 1) -> Array:
     return array if is_whole else lax.dynamic_slice_in_dim(array, start, size, axis)
 
 
-def put(start: Array, array: Array, piece: Array) -> Array:
+def put(start: Array, array: Array, piece: Array, axis: int = 1) -> Array:
     if piece.shape == array.shape:
         return piece.astype(array.dtype)
-    return lax.dynamic_update_slice_in_dim(array, piece.astype(array.dtype), start, 1)
+    return lax.dynamic_update_slice_in_dim(array, piece.astype(array.dtype), start, axis)

@@ -8,6 +8,7 @@ from jaxloss._core.numerics import ceil_div, round_up
 MIB = 2**20
 MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes more steps than it saves.
 MIN_TAPERED = 512  # Smaller blocks gain too little from skipping masked examples.
+MIN_AWAITED = 2**37  # Multiplications beside which a GPU's wait for its host counts for little.
 MIN_CONVERTED = 256  # From so many examples, TensorFloat-32 costs more than copies of the kernel.
 MIN_WIDENED = 1024  # From so many examples, a matmul costs more than a float32 gradient's trip.
 MAX_ROWS = 2**15
@@ -84,6 +85,7 @@ class Plan(NamedTuple):
     look: int = 0
     # Of the kernel's gradient. Where that is the kernel's own, no copy has to trim it.
     gradient_width: int = 0
+    gradient_is_transposed: bool = False
 
 
 def kept_bytes(problem: Problem) -> int:
@@ -130,9 +132,13 @@ def on_tensor_cores(problem: Problem) -> Plan:
         spare = -_matrix_bytes(problem, budget, padded, entries) * is_copied
     rows = _even_size(examples, min((budget + spare) / (each * width), MAX_ROWS), unit)
     walk = Walk(rows, problem.is_masked, stops=problem.has_pass and problem.is_masked)
-    keeps = _keeps(problem, rows, width)
-    more = {"look": _look(problem), "gradient_width": round_up(classes, TILE)}
-    return Plan(walk, classes, depth, width, is_narrow, keeps, is_transposed, **more)
+    return Plan(walk, classes, depth, width, is_narrow)._replace(
+        keeps=_keeps(problem, rows, width),
+        is_transposed=is_transposed,
+        look=_look(problem),
+        gradient_width=round_up(classes, TILE),
+        gradient_is_transposed=problem.kernel_is_transposed and (is_narrow or unit == WIDE_TILE),
+    )
 
 
 def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
@@ -167,8 +173,13 @@ def on_xla(problem: Problem) -> Plan:
     walk = _stopping_walk(problem, rows, may_taper=not keeps)
     # A CPU is better off with no copy.
     is_transposed = problem.platform != "cpu" or problem.kernel_is_transposed
-    pieces = piece, gradient_piece, _look(problem), width
-    return Plan(walk, classes, depth, width, False, keeps, is_transposed, *pieces)
+    return Plan(walk, classes, depth, width, False, keeps, is_transposed)._replace(
+        piece=piece,
+        gradient_piece=gradient_piece,
+        look=_look(problem),
+        gradient_width=width,
+        gradient_is_transposed=problem.kernel_is_transposed,
+    )
 
 
 def in_dense_blocks(problem: Problem) -> Plan:
@@ -255,7 +266,8 @@ def _keeps(problem: Problem, rows: int, width: int) -> bool:
 
 
 def _stopping_walk(problem: Problem, rows: int, unit: int = 1, may_taper: bool = True) -> Walk:
-    tapers = may_taper and problem.is_masked and rows >= MIN_TAPERED
+    is_long = problem.platform == "cpu" or rows * problem.depth * problem.classes >= MIN_AWAITED
+    tapers = may_taper and problem.is_masked and rows >= MIN_TAPERED and is_long
     unit = max(unit, _ROUND if rows % _ROUND == 0 else 1)
     sorts = problem.is_masked and (tapers or rows < problem.examples)
     return Walk(rows, sorts, stops=True, tail=round_up(ceil_div(rows, 4), unit) * tapers)

@@ -59,7 +59,7 @@ class SecondLook:
         if not self.repairs or total.dtype == jnp.float16:
             return total
         layout, channels = self.engine.plan, jnp.arange(len(total), dtype=jnp.int32)[:, None]
-        is_live = jnp.arange(len(left), dtype=jnp.int32)[:, None] < block.live[0]
+        is_live = (left != 0).any(1, keepdims=True)  # The other rows may never have been written.
 
         def repair(classes: Array, total: Array) -> Array:
             columns = columns_of(self.rounded.matrix, classes, layout.is_transposed)
@@ -73,7 +73,7 @@ class SecondLook:
         few = rounded[:, :_WITNESSES].astype(jnp.float32)
         noise = jnp.maximum(jnp.linalg.norm(few, axis=0), jnp.abs(few.sum(0)))
         noise = in_units(noise[:, None], units.T[:_WITNESSES])
-        is_faint = (jnp.abs(total[:_WITNESSES]) <= _FAINT * noise).all(0) & (left != 0).any()
+        is_faint = (jnp.abs(total[:_WITNESSES]) <= _FAINT * noise).all(0) & is_live.any()
         is_faint &= True if block.class_mask is None else block.class_mask[0, : len(is_faint)]
         return _for_each(is_faint, plan.at_a_look(layout, sum(left.shape)), repair, total)
 

@@ -15,6 +15,7 @@ class Smoothing:
         """`class_weights` is 0 where the class `mask` is False."""
         dtype, shards = layer.job.dtype, layer.job.class_shards
         self._class_weights = class_weights[:, : layer.plan.gradient_width]
+        self._held = layer.held
         self._share = 1.0 / at_least(mesh.sum_over(mask.sum(dtype=dtype), shards), 1.0)
         self._mean_weight = self._share * mesh.sum_over(class_weights.sum(), shards)
         # An infinite weight shows in alpha, unless gamma is 0.
@@ -40,6 +41,6 @@ class Smoothing:
     def corrected(self, totals: Totals) -> Totals:
         correction = times(required(totals.uniform).T, self._class_weights)
         return totals._replace(
-            kernel=None if totals.kernel is None else totals.kernel - correction[:-1],
+            kernel=None if totals.kernel is None else totals.kernel - self._held(correction[:-1]),
             bias=None if totals.bias is None else totals.bias - correction[-1:],
         )

@@ -99,17 +99,24 @@ class XlaEngine(Storing):
     def over_examples(
         self, left: Array, values: Array, block: Block, result: Any, units: Array | None = None
     ) -> Array:
+        axes = "cd" if self.plan.gradient_is_transposed else "dc"
+
+        def turned(array: Array) -> Array:
+            return array.T if axes == "cd" else array
+
         def step(start: Array, size: int, total: Array) -> Array:
-            right = cut(values, start, size)
+            right, axis = cut(values, start, size), axes.index("c")
             rounded = self.job.dtype if adds or units is not None else result
-            product = contract(self.job, "bd,bc->dc", left, right, self.dtype, rounded)
-            product = product if units is None else product * units.T
-            return put(start, total, cut(total, start, size) + product if adds else product)
+            product = contract(self.job, f"bd,bc->{axes}", left, right, self.dtype, rounded)
+            product = product if units is None else product * turned(units.T)
+            product += cut(total, start, size, axis) if adds else 0
+            return put(start, total, product, axis)
 
         left = left.astype(self.dtype)
         adds, shape = isinstance(result, Array), (left.shape[1], self.plan.width)
-        total = result if adds else self._blank(block, jax.ShapeDtypeStruct(shape, result))
-        return in_pieces(self.plan.width, self.plan.gradient_piece, step, total)
+        shape = shape[::-1] if axes == "cd" else shape
+        total = turned(result) if adds else self._blank(block, jax.ShapeDtypeStruct(shape, result))
+        return turned(in_pieces(self.plan.width, self.plan.gradient_piece, step, total))
 
     def overwritten(
         self, of: Callable[..., Array], blocks: Any, of_rows: Any, of_classes: Any, live: Array

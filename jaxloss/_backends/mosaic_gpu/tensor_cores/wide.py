@@ -132,16 +132,21 @@ class Wide(Storing):
         self, left: Array, values: Array, block: Block, result: Any, units: Array | None = None
     ) -> Array:
         depth, width = round_up(left.shape[1], ROWS), self.plan.gradient_width
+        whole, adds = padded(left.astype(self.dtype), len(left), depth), isinstance(result, Array)
+        units = None if units is None else padded(units, 1, depth)
         product = Matmul(True, False, depth % COLUMNS == 0, self.clusters)
-        units = None if units is None else padded(units[0], depth)
-        whole = padded(left.astype(self.dtype), len(left), depth)
-        factors = _Factors(whole, values, block.live, units=units)
 
-        def sizes(live: Array) -> tuple[Any, Any, Any]:
-            has_work = live > 0 if isinstance(result, Array) else True
-            return jnp.where(has_work, depth, 0), width, live
+        def multiplied(height: int, width: int, factors: _Factors, result: Any) -> Array:
+            def sizes(live: Array) -> tuple[Any, Any, Any]:
+                return jnp.where(live > 0 if adds else True, height, 0), width, live
 
-        return _multiply(product, (1, depth, width), sizes, factors, result)[0, : left.shape[1]]
+            return _multiply(product, (1, height, width), sizes, factors, result)[0]
+
+        if self.plan.gradient_is_transposed and product.stacked:
+            factors = _Factors(values, whole, block.live, units=units)
+            return multiplied(width, depth, factors, result.T if adds else result).T
+        factors = _Factors(whole, values, block.live, units=jax.tree.map(jnp.transpose, units))
+        return multiplied(depth, width, factors, result)[: left.shape[1]]
 
 
 class _Factors(NamedTuple):
@@ -149,7 +154,7 @@ class _Factors(NamedTuple):
     right: Any
     live: Any
     splits: Any = None
-    units: Any = None  # Of each row of the product.
+    units: Any = None  # Of each row or column of the product.
 
 
 def _multiply(
@@ -167,16 +172,22 @@ def _multiply(
     def gradient(index: Array, refs: _Factors, output: Any, scratch: Scratch) -> None:
         def begin(row: Array, column: Array, split: Array) -> Callable[[Array], None]:
             def finish(products: Array) -> None:
-                for turn, start in enumerate(range(0, COLUMNS, piece)):
+                for turn, start in enumerate(starts):
                     to = output.at[pl.ds(split * height + row, TILE), pl.ds(column + start, piece)]
-                    values = in_units(products[:, start : start + piece], units)
+                    values = in_units(products[:, start : start + piece], units[turn])
                     matmul.send(scratch, turn, values, to, adds)
 
-            units = jax.tree.map(lambda ref: load_spread(ref, row, 0, (TILE, piece)), refs.units)
+            def load(start: int) -> Array:
+                axis = int(len(factors.units) == 1)
+                return load_spread(refs.units, (row, column + start)[axis], axis, (TILE, piece))
+
+            starts = range(0, COLUMNS, piece)
+            units = [None if refs.units is None else load(start) for start in starts]
             return finish
 
         parts = 1 if refs.splits is None else refs.splits[0]
         product.run(index, [(refs.left, refs.right)], scratch, sizes(refs.live[0]), begin, parts)
 
     options = product.launch_options(factors.left.dtype, output.dtype)
-    return launch(gradient, factors, output, **options).reshape(shape)
+    flat = factors._replace(units=jax.tree.map(jnp.ravel, factors.units))
+    return launch(gradient, flat, output, **options).reshape(shape)
