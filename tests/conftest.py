@@ -145,7 +145,6 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(plan, "share", lambda problem, fraction: int(2**14 * fraction))
     monkeypatch.setattr(plan, "MIN_FACTORED", 1)
     monkeypatch.setattr(plan, "MIN_TAPERED", 8)
-    monkeypatch.setattr(plan, "MIN_AWAITED", 0)
     monkeypatch.setattr(plan, "MAX_ROWS", 256)
     jax.clear_caches()
     yield

@@ -64,12 +64,7 @@ def on_an_engine(
         if sizes.is_scaled:
             parts = (operands[name] for name in (FEATURES, KERNEL, BIAS) if name in operands)
             engine = Scaling(cast(Storing, engine), any(p.dtype == job.dtype for p in parts))
-
-        def walking(walk: plan.Walk) -> blocks.Evaluate:
-            run = softmax.evaluate if job.by_row else elementwise.evaluate
-            return partial(run, engine, chosen._replace(walk=walk))
-
-        chunk = partial(blocks.whole_if_full, walking, chosen.walk)
+        chunk = partial((softmax if job.by_row else elementwise).evaluate, engine, chosen)
         return blocks.in_chunks(chunk, chosen.classes, target, job, operands, wanted)
 
     return blocks.for_each_layer(one_layer, 0, job, operands, wanted)

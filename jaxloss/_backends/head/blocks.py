@@ -78,7 +78,8 @@ class Blocks:
         self._walk, self._job, self._operands = walk, job, operands
         self._examples = examples = job.shape(operands)[:-1]
         self._count = count = math.prod(examples)
-        keep = _unmasked(job, operands)
+        where = operands[Key.WHERE].any(-1) if Key.WHERE in operands else jnp.ones((), bool)
+        keep = jnp.broadcast_to(where, examples).ravel()
         self._live, is_static = keep.sum(dtype=jnp.int32), isinstance(count, int)
         self.is_single = is_static and count <= walk.rows and not walk.tail
         self.first: Rows | None = None
@@ -128,8 +129,6 @@ class Blocks:
 
             return lax.fori_loop(0, count, step, totals)
 
-        if tail and self._count <= rows:
-            return loop(0, ceil_div(self._live, tail), tail, totals)
         if tail:
             whole = (self._live + rows * 3 // 8) // rows
             totals = loop(0, whole, rows, totals)
@@ -145,34 +144,6 @@ class Blocks:
     def _rows(self, order: Array, start: Any, size: int) -> Rows:
         index = lax.dynamic_slice_in_dim(order, start, size)
         return Rows(self._examples, index, (index < self._count)[:, None])
-
-
-def _unmasked(job: Job, operands: Operands) -> Array:
-    where = operands[Key.WHERE].any(-1) if Key.WHERE in operands else jnp.ones((), bool)
-    return jnp.broadcast_to(where, job.shape(operands)[:-1]).ravel()
-
-
-def whole_if_full(
-    evaluate: Callable[[Walk], Evaluate], walk: Walk, job: Job, operands: Operands, wanted: Wanted
-) -> Operands:
-    """Examples that fit one block are cut only if many are masked. Uncut, they need no sums."""
-    keep = _unmasked(job, operands)
-    if not walk.tail or len(keep) > walk.rows:
-        return evaluate(walk)(job, operands, wanted)
-
-    def branch(walk: Walk) -> Operands:
-        found = evaluate(walk)(job, operands, wanted)
-        return as_it_lies(job, {name: value.astype(wanted[name]) for name, value in found.items()})
-
-    is_full = keep.sum(dtype=jnp.int32) > len(keep) * 5 // 8
-    return as_it_lies(job, lax.cond(is_full, lambda: branch(Walk(walk.rows)), lambda: branch(walk)))
-
-
-def as_it_lies(job: Job, results: Operands) -> Operands:
-    """Turns a tied kernel's gradient, there or back. XLA would copy it out of a loop or branch."""
-    if not job.hints.kernel_is_transposed or Part.KERNEL.of() not in results:
-        return results
-    return results | {Part.KERNEL.of(): results[Part.KERNEL.of()].mT}
 
 
 def in_chunks(

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxloss._backends.head import blocks, plan
 from jaxloss._backends.head.blocks import Blocks, Evaluate, Rows
+from jaxloss._backends.head.layer import KERNEL
 from jaxloss._backends.head.problem import matmul_dtype, problem_of
 from jaxloss._backends.head.product import Product
 from jaxloss._core.backend import Target
@@ -69,39 +70,38 @@ def in_blocks(
     block: Evaluate, walk: plan.Walk, target: Target, job: Job, operands: Operands, wanted: Wanted
 ) -> Operands:
     """`block` gets `[R, X]` or `[1, X]` of each operand, and gives the terms of each row."""
-    return blocks.whole_if_full(
-        lambda walk: partial(_in_blocks, block, walk, target), walk, job, operands, wanted
-    )
-
-
-def _in_blocks(
-    block: Evaluate, walk: plan.Walk, target: Target, job: Job, operands: Operands, wanted: Wanted
-) -> Operands:
     every = Blocks(walk, job, operands)
     kernels = {k: v.reshape(v.shape[-2:]) for k, v in operands.items() if part_of(k) is Part.KERNEL}
     zeros = every.zeros({name: dtype for name, dtype in wanted.items() if name not in kernels})
     asked = {name: total.dtype for name, total in zeros.items()}
     asked |= {k: v if every.is_single else job.dtype for k, v in wanted.items() if k in kernels}
-    matrices = {name: kernel[None] for name, kernel in kernels.items()}
+    summed = [name for name in kernels if name in wanted]
 
-    turned = partial(blocks.as_it_lies, job)
+    def held(name: str, matrix: Array) -> Array:
+        """Turns a tied kernel or its gradient, there or back. In a loop, XLA would copy it."""
+        return matrix.T if name == KERNEL and job.hints.kernel_is_transposed else matrix
+
+    as_given = {name: held(name, kernel) for name, kernel in kernels.items()}
 
     def add_block(rows: Rows, totals: Operands) -> Operands:
         part = {name: rows.take(v) for name, v in operands.items() if name not in kernels}
         part |= {k: rows.masked(v) for k, v in part.items() if part_of(k) is Part.FEATURES}
         if Key.WHERE in part or rows.index is not None:
             part[Key.WHERE] = rows.keep & part[Key.WHERE] if Key.WHERE in part else rows.keep
-        found = block(job.for_rows(), part | matrices, asked)
-        sums = {k: found[k].reshape(operands[k].shape) for k in kernels if k in asked}
-        sums = {k: totals[k] + v if k in totals else v for k, v in turned(sums).items()}
+        part |= {name: held(name, matrix)[None] for name, matrix in as_given.items()}
+        found = block(job.for_rows(), part, asked)
+        sums = {k: held(k, found[k].reshape(kernels[k].shape)) for k in summed}
+        sums = {k: totals[k] + v if k in totals else v for k, v in sums.items()}
         return sums | {name: rows.added(totals[name], found[name]) for name in zeros}
 
     # The first block, if there is one, starts the sums of the kernels' gradients.
-    start = zeros | job.zeros(
-        operands, {k: asked[k] for k in kernels if k in asked and not every.first}
-    )
+    start = job.zeros(operands, {} if every.first else {k: asked[k] for k in summed})
+    start = {k: held(k, v.reshape(kernels[k].shape)) for k, v in start.items()}
     step = add_block if every.is_single else blocks.recomputed(add_block, target)
-    return every.results(turned(every.fold(step, turned(start))))
+    totals = every.fold(step, zeros | start)
+    return every.results(
+        totals | {k: held(k, totals[k]).reshape(operands[k].shape) for k in summed}
+    )
 
 
 def _block(

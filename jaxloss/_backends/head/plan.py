@@ -7,8 +7,7 @@ from jaxloss._core.numerics import ceil_div, round_up
 
 MIB = 2**20
 MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes more steps than it saves.
-MIN_TAPERED = 512  # Smaller blocks gain too little from skipping masked examples.
-MIN_AWAITED = 2**37  # Multiplications beside which a GPU's wait for its host counts for little.
+MIN_TAPERED = 1024  # Smaller blocks gain too little from skipping masked examples.
 MIN_CONVERTED = 256  # From so many examples, TensorFloat-32 costs more than copies of the kernel.
 MIN_WIDENED = 1024  # From so many examples, a matmul costs more than a float32 gradient's trip.
 MAX_ROWS = 2**15
@@ -256,7 +255,9 @@ def _gathers_columns(problem: Problem) -> bool:
 def _matrix_bytes(problem: Problem, budget: int, padded: int, entries: int) -> int:
     """What the engine's copies of the kernel take. One can lie where the gradient will."""
     each, copies = padded * problem.itemsize, max(problem.copies, 1)
-    if problem.kernel_gradient == 4 and padded == entries:  # Then no sum needs room of its own.
+    is_turned_after = problem.kernel_is_transposed and _wide_unit(problem.depth) != WIDE_TILE
+    if problem.kernel_gradient == 4 and padded == entries and not is_turned_after:
+        # The sum is the result itself, so the copies have its room.
         return 0
     return min((copies - (each <= entries * problem.kernel_gradient)) * each, budget * 3 // 4)
 
@@ -266,8 +267,9 @@ def _keeps(problem: Problem, rows: int, width: int) -> bool:
 
 
 def _stopping_walk(problem: Problem, rows: int, unit: int = 1, may_taper: bool = True) -> Walk:
-    is_long = problem.platform == "cpu" or rows * problem.depth * problem.classes >= MIN_AWAITED
-    tapers = may_taper and problem.is_masked and rows >= MIN_TAPERED and is_long
+    # A GPU would lose more to the loop and the sums than one block's masked examples cost.
+    is_cut = problem.platform == "cpu" or rows < problem.examples
+    tapers = may_taper and problem.is_masked and rows >= MIN_TAPERED and is_cut
     unit = max(unit, _ROUND if rows % _ROUND == 0 else 1)
     sorts = problem.is_masked and (tapers or rows < problem.examples)
     return Walk(rows, sorts, stops=True, tail=round_up(ceil_div(rows, 4), unit) * tapers)

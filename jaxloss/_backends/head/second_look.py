@@ -59,6 +59,7 @@ class SecondLook:
         if not self.repairs or total.dtype == jnp.float16:
             return total
         layout, channels = self.engine.plan, jnp.arange(len(total), dtype=jnp.int32)[:, None]
+        is_transposed = layout.gradient_is_transposed
         is_live = (left != 0).any(1, keepdims=True)  # The other rows may never have been written.
 
         def repair(classes: Array, total: Array) -> Array:
@@ -67,7 +68,8 @@ class SecondLook:
             exact, used = (jnp.where(is_live, x, jnp.zeros_like(x)) for x in both)
             change = _multiply("bd,bc->dc", left, exact)
             change -= in_units(_multiply("bd,bc->dc", rounded, used), units.T)
-            return total.at[channels, classes[None]].add(change, mode="drop")
+            places = (classes[None], channels) if is_transposed else (channels, classes[None])
+            return total.at[places].add(change, mode="drop")
 
         # The rows' errors add up at random, or in step if the rows are alike.
         few = rounded[:, :_WITNESSES].astype(jnp.float32)
@@ -75,7 +77,8 @@ class SecondLook:
         noise = in_units(noise[:, None], units.T[:_WITNESSES])
         is_faint = (jnp.abs(total[:_WITNESSES]) <= _FAINT * noise).all(0) & is_live.any()
         is_faint &= True if block.class_mask is None else block.class_mask[0, : len(is_faint)]
-        return _for_each(is_faint, plan.at_a_look(layout, sum(left.shape)), repair, total)
+        for_each = partial(_for_each, is_faint, plan.at_a_look(layout, sum(left.shape)), repair)
+        return for_each(total.T).T if is_transposed else for_each(total)
 
     def _exact(self, columns: Array, rows: Array | None, classes: Array) -> Array:
         """The values of these `rows`, or of all, for the `classes` that have these `columns`."""
