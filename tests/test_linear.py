@@ -153,6 +153,27 @@ def test_clip_keeps_the_small_gradient_of_a_confident_model():
     assert_close(slope, -2 * np.exp(-30.0))
 
 
+@pytest.mark.parametrize("outlier", [[-1, 0], [0, 0]], ids=["overflow", "underflow"])
+def test_clip_with_a_pair_that_the_common_shift_does_not_suit(outlier):
+    angles = np.linspace(-0.3, 0.3, 6)
+    texts = np.float32([np.cos(angles), np.sin(angles)]).T
+    images = np.vstack([texts[:-1], np.float32([outlier])]) * (1 if any(outlier) else 1.5)
+    texts[0] *= 3 if any(outlier) else 1
+    step = jax.value_and_grad(lambda *pair: jaxloss.clip_loss(*pair, scale=100.0), (0, 1))
+    value, gradients = step(images, texts)
+    expected, slopes = reference.clip(wide(images), wide(texts), 100)
+    assert_close(value, expected)
+    for gradient, slope in zip(gradients, slopes, strict=False):
+        assert_close(gradient, slope, 1e-4)
+
+
+def test_clip_of_equal_pairs_shows_no_rounding_of_their_exponentials(implementation):
+    pairs = np.full((70, 300), 0.25, jnp.bfloat16)
+    assert_close(
+        jaxloss.clip_loss(pairs, pairs, scale=1, implementation=implementation), np.log(70)
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "function", [jaxloss.clip_loss, partial(jaxloss.siglip_loss, bias=-1.0)], ids=["clip", "siglip"]

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxloss._core import mesh
-from jaxloss._core.formula import Formula, Operand, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.options import MEMORY_LIMIT, AxisName, Implementation, Input, checks_keywords
 from jaxloss._core.sparse_labels import Positives
-from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
+from jaxloss._losses.both_ways import Call, Pairs, both_ways
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline import arguments
 from jaxloss._pipeline.loss import compute
@@ -99,95 +95,8 @@ def clip_loss(
     if (split := jax.typeof(images).sharding).mesh.explicit_axes:
         texts = jax.sharding.reshard(texts, split)  # The two directions' statistics must meet.
     precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
-    call = _Call(mesh.as_shards(axis_name), implementation, memory_limit, precision, x64)
-    return _clip(call, own, images, texts, scale)
-
-
-class _Call(NamedTuple):
-    shards: mesh.Shards
-    implementation: Implementation
-    memory_limit: int
-    # JAX's settings. The rule may be traced after the user's `with` block has ended.
-    matmul_precision: Any
-    x64: bool
-
-
-def _both_directions(
-    call: _Call,
-    own: Array,
-    images: Array,
-    texts: Array,
-    scale: Array,
-) -> tuple[Array, list[dict[str, Array]]]:
-    """CLIP's loss, and the statistics of each image's softmax and of each text's."""
-    found = [
-        softmax_cross_entropy_with_integer_labels(
-            LinearLogits(queries, lax.all_gather(keys, call.shards, tiled=True).T, scale=scale),
-            own,
-            reduction="mean",
-            statistics=("log_prob", "logsumexp"),
-            implementation=call.implementation,
-            memory_limit=call.memory_limit,
-        )
-        for queries, keys in [(images, texts), (texts, images)]
-    ]
-    return lax.pmean((found[0][0] + found[1][0]) / 2, call.shards), [found[0][1], found[1][1]]
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _clip(call: _Call, *arrays: Array) -> Array:
-    return _both_directions(call, *arrays)[0]
-
-
-@_clip.defjvp
-def _(call: _Call, primals: tuple, tangents: tuple) -> tuple:
-    with jax.default_matmul_precision(call.matmul_precision), jax.enable_x64(call.x64):
-        return _clip_jvp(call, primals, tangents)
-
-
-def _clip_jvp(call: _Call, primals: tuple, tangents: tuple) -> tuple:
-    """Once both normalisers are known, the two directions share their gradient's matmuls."""
-    loss, (rows, columns) = _both_directions(call, *primals)
-
-    def with_the_same_gradient(images: Array, texts: Array, scale: Array) -> Array:
-        return compute(
-            _CLIP_GRADIENT,
-            {"reduction": "batchmean", "weights": 0.5, "implementation": call.implementation},
-            logits=LinearLogits(images, texts.T, scale=scale),
-            labels=Positives(primals[0][:, None]),
-            of_row=rows["logsumexp"][:, None],
-            of_column=columns["logsumexp"][None],
-            at_match=(jnp.expm1(rows["log_prob"]) + jnp.expm1(columns["log_prob"]))[:, None],
-            ring_name=call.shards,
-            memory_limit=call.memory_limit,
-        )
-
-    return loss, jax.jvp(with_the_same_gradient, primals[1:], tangents[1:])[1]
-
-
-def _clip_rule(
-    logits: Array, labels: Array, of_row: Array, of_column: Array, at_match: Array
-) -> Array:
-    """Each logit's two probabilities, less 2 for a match."""
-    return jnp.where(labels, at_match, jnp.exp(logits - of_row) + jnp.exp(logits - of_column))
-
-
-def _clip_antiderivative(logits: Array, labels: Array, **known: Array) -> Array:
-    return _clip_rule(logits, labels, **known) * jnp.where(labels, logits, 1.0)
-
-
-_CLIP_GRADIENT = Formula(
-    _clip_antiderivative,
-    _clip_rule,
-    Term.ELEMENT,
-    {
-        "logits": Operand(Role.LOGITS),
-        "labels": Operand(Role.ELEMENT),
-        "of_row": Operand(Role.TERM),
-        "of_column": Operand(Role.CLASS),
-        "at_match": Operand(Role.TERM),
-    },
-)
+    call = Call(mesh.as_shards(axis_name), implementation, memory_limit, precision, x64)
+    return both_ways(call, Pairs(own, images, texts, scale))
 
 
 def _pairs(image_embeddings: Input, text_embeddings: Input, axis_name: AxisName) -> list[Array]:
