@@ -18,6 +18,7 @@ from jaxloss._backends.head.layer import BIAS, FEATURES, KERNEL
 from jaxloss._backends.head.scaling import Scaling
 from jaxloss._backends.head.storing import Storing
 from jaxloss._backends.head.types import Engine
+from jaxloss._backends.head.widening import Widening
 from jaxloss._backends.head.xla_engine import XlaEngine
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job, Kept
@@ -61,6 +62,8 @@ def on_an_engine(
     def one_layer(job: Job, operands: Operands, wanted: Wanted) -> Operands:
         sizes = problem.engine_problem(job, operands, wanted, target, dtype)
         engine = engine_for(chosen := planner(sizes))
+        if sizes.is_quantised:
+            engine = Widening(chosen, engine_for)
         if sizes.is_scaled:
             parts = (operands[name] for name in (FEATURES, KERNEL, BIAS) if name in operands)
             engine = Scaling(cast(Storing, engine), any(p.dtype == job.dtype for p in parts))
@@ -95,5 +98,7 @@ def _suits_xla_engine(job: Job, operands: Operands, wanted: Wanted) -> bool:
     if not (job.by_row and is_static) or str(job.matmul_precision).startswith(_NARROW_RANGE):
         return False
     if math.prod(job.shape(operands)) < plan.MIN_FACTORED or problem.unsupported(job, operands):
+        return False
+    if problem.unsupported_layer(operands):
         return False
     return wanted == problem.written(job, operands, wanted)

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -95,12 +96,17 @@ def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
         is_here &= at(block.class_mask, local)
     listed = Listed(jnp.where(is_here, local, -1), local, local, shards)
 
-    def product(classes: Array) -> Array:
-        columns = columns_of(block.matrix, classes, layer.plan.is_transposed)
-        return (block.features.astype(dtype) * columns.astype(dtype)).sum(1)
+    def product(features: Array, matrix: Array, classes: Array) -> Array:
+        columns = columns_of(matrix, classes, layer.plan.is_transposed).astype(dtype)
+        return (features[:, : columns.shape[1]].astype(dtype) * columns).sum(1)
 
-    vectors, products = block.vectors, lax.map(product, local.T, batch_size=LISTED_AT_ONCE).T
-    vectors = vectors if vectors.bias is None else vectors._replace(bias=at(vectors.bias, local))
+    def summed(classes: Array) -> Array:
+        own = product(block.features, block.matrix, classes)
+        return own if block.adapter is None else own + product(*block.adapter, classes)
+
+    products = lax.map(summed, local.T, batch_size=LISTED_AT_ONCE).T
+    vectors = block.vectors._replace(own=None)
+    vectors = jax.tree.map(lambda v: at(v, local) if v.shape[1] > 1 else v, vectors)
     columns = listed.everywhere(local + mesh.first_index(layer.classes, shards) + 1) - 1
     logits = jnp.where(columns >= 0, listed.everywhere(_logits(vectors, products)), -jnp.inf)
     # Computed anew and rounded differently, the anchor's logit would not cancel its shift.

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss._backends.head import adapter
+from jaxloss._backends.head.adapter import Adapter
 from jaxloss._backends.head.blocks import Blocks, Rows
 from jaxloss._backends.head.plan import Plan
-from jaxloss._backends.head.types import Block, Engine, Gradients, Vectors
+from jaxloss._backends.head.types import Block, Engine, Gradients, Vectors, is_per_class
 from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import padded
@@ -24,6 +26,7 @@ class Totals(NamedTuple):
     bias: Array | None
     # Σ gamma * [scale * features, 1], if smoothing waits for the end.
     uniform: Array | None = None
+    adapter: Array | None = None  # Its kernel's gradient.
 
 
 class BlockedLayer:
@@ -32,6 +35,10 @@ class BlockedLayer:
         self.layer, self.classes = LinearLogits(**layer_parts(operands)), job.shape(operands)[-1]
         self.kernel = self.layer.kernel.reshape(self.layer.kernel.shape[-2:])
         self.matrix, self.blocks = engine.matrix(self.kernel), Blocks(plan.walk, job, operands)
+        has_adapter = adapter.KERNEL in operands
+        self._adapter = (
+            Adapter(plan, operands[adapter.KERNEL], self.layer.scale) if has_adapter else None
+        )
         self.class_mask = None
         if Key.CLASS_MASK in operands or plan.width != self.classes:
             mask = jnp.reshape(operands.get(Key.CLASS_MASK, True), (1, -1))
@@ -50,25 +57,31 @@ class BlockedLayer:
         if self._is_bias_a_row and wanted.pop(BIAS, None) is not None:
             bias = self._zeros(1, width)
         uniform = self._zeros(1, depth + 1) if is_corrected else None
-        return Totals(self.blocks.zeros(wanted), kernel, bias, uniform)
+        shallow = None
+        if self._adapter and wanted.pop(adapter.KERNEL, None) is not None:
+            shallow = self._zeros(self._adapter.depth, width)
+        return Totals(self.blocks.zeros(wanted), kernel, bias, uniform, shallow)
 
     def small_operands(self, rows: Rows) -> Operands:
-        """All but the two factors, for one block, and as a formula gets them."""
-        skipped = (FEATURES, KERNEL, Key.KEPT)
+        """All but the factors, for one block, and as a formula gets them."""
+        skipped = (FEATURES, KERNEL, adapter.FEATURES, adapter.KERNEL, Key.KEPT)
         small = {k: rows.take(v) for k, v in self._operands.items() if k not in skipped}
         return {name: self.job.decoded(name, value) for name, value in small.items()}
 
     def block(self, rows: Rows, small: Operands, indices: Array, own: Any) -> Block:
         features = rows.masked(rows.take(self.layer.features))
         bias = self.per_class(small[BIAS]) if self._is_bias_a_row else small.get(BIAS)
-        return Block(
+        scale = small.get(SCALE)
+        scale = self.per_class(scale) if is_per_class(scale) else scale
+        block = Block(
             padded(features, len(features), self.plan.depth),
             self.matrix,
             rows.masked(indices, -1),
             rows.keep.sum(dtype=jnp.int32)[None],
             self.class_mask,
-            Vectors(bias, small.get(SCALE), small.get(SOFTCAP), small.get(OUTER), own),
+            Vectors(bias, scale, small.get(SOFTCAP), small.get(OUTER), own),
         )
+        return self._adapter.added_to(block, self._shallow(rows), small) if self._adapter else block
 
     def per_class(self, vector: Array) -> Array:
         """`[1, C]` or `[1, 1]`, as a row in whole tiles."""
@@ -77,7 +90,12 @@ class BlockedLayer:
     def asked(self, totals: Totals) -> Gradients:
         features = self.job.dtype if totals.results.keys() & {FEATURES, SCALE} else None
         bias = None if totals.bias is None else self.job.dtype
-        return Gradients(features, self.held(totals.kernel), bias)
+        shallow = None
+        if self._adapter:
+            has_rows = totals.results.keys() & {adapter.FEATURES, adapter.SCALE}
+            of_kernel = None if totals.adapter is None else self.job.dtype
+            shallow = Gradients(self.job.dtype if has_rows else None, of_kernel)
+        return Gradients(features, self.held(totals.kernel), bias, shallow)
 
     def held(self, kernel: Any) -> Any:
         """The kernel's gradient as `Totals` holds it, or back: in a loop, XLA cannot turn it."""
@@ -91,10 +109,17 @@ class BlockedLayer:
         """With one more block. `results` must hold all that is wanted but the layer's gradients."""
         if gradients.features is not None:
             scale, depth = block.vectors.scale, len(self.kernel)
-            of_features = gradients.features if scale is None else scale * gradients.features
+            is_applied = scale is None or is_per_class(scale)
+            of_features = gradients.features if is_applied else scale * gradients.features
             of_scale = gradients.features * block.features.astype(self.job.dtype)
             results |= {FEATURES: of_features[:, :depth], SCALE: of_scale.sum(1, keepdims=True)}
+        shallow: Any = gradients.adapter or Gradients()
+        if self._adapter and shallow.features is not None:
+            results |= self._adapter.of_rows(
+                self._shallow(rows), self.small_operands(rows), shallow
+            )
         return totals._replace(
+            adapter=None if totals.adapter is None else totals.adapter + shallow.kernel,
             results={k: rows.added(total, results[k]) for k, total in totals.results.items()},
             kernel=self.held(gradients.kernel),
             bias=None if totals.bias is None else totals.bias + gradients.bias,
@@ -108,7 +133,12 @@ class BlockedLayer:
         if totals.bias is not None:
             shape, bias = self.layer.bias.shape, totals.bias[:, : self.classes]
             found[BIAS] = (bias.sum() if shape[-1] == 1 else bias).reshape(shape)
+        if self._adapter and totals.adapter is not None:
+            found[adapter.KERNEL] = self._adapter.of_kernel(totals.adapter)
         return found
+
+    def _shallow(self, rows: Rows) -> Array:
+        return rows.masked(rows.take(self._operands[adapter.FEATURES]))
 
     def _zeros(self, *shape: int) -> Array:
         type_ = self.job.result_type(KERNEL, self.job.dtype, self._operands)

@@ -12,6 +12,7 @@ MIN_CONVERTED = 256  # From so many examples, TensorFloat-32 costs more than cop
 MIN_WIDENED = 1024  # From so many examples, a matmul costs more than a float32 gradient's trip.
 MAX_ROWS = 2**15
 NARROW_DEPTH = 256  # Up to this, a warpgroup's registers hold a whole row of the gradient.
+ADAPTER_RANK = 128  # Up to this, a second layer is worth three times its depth in the sweep.
 PASS_TURNS = 16  # A pass over a block may take a copy of one turn's rows.
 LISTED_AT_ONCE = 4  # Each takes a copy of a block's features.
 TILE, WIDE_DEPTH, WIDE_TILE, PAIRED_ROWS, PAIRED_GROUP = 64, 128, 256, 256, 128
@@ -43,6 +44,7 @@ class Problem:
     # Whether the factors go through `scaling.py`, and how many copies of the kernel that makes.
     is_scaled: bool = False
     copies: int = 0
+    is_quantised: bool = False
     has_bias_gradient: bool = False
     # Whether the stored values take a pass of their own before the gradients' matmuls.
     has_pass: bool = False
@@ -77,7 +79,7 @@ class Plan(NamedTuple):
     keeps: bool = False
     # Whether the engine's matrix is `[C, D]`.
     is_transposed: bool = True
-    # How many columns of a block XLA multiplies at once, in the sweep and in the gradients.
+    # How many columns of a block are multiplied at once, in the sweep and in the gradients.
     piece: int = 0
     gradient_piece: int = 0
     # How many logits a second look may take at once.
@@ -122,9 +124,13 @@ def on_tensor_cores(problem: Problem) -> Plan:
     classes = _chunk(problem, most)
     width, entries = round_up(classes, class_unit), problem.depth * classes
     is_transposed = is_narrow or (problem.by_row and not _gathers_columns(problem))
+    piece = 0
+    if problem.is_quantised:  # The pieces are unrolled, so they must be few.
+        piece = _even_size(width, max(share(problem, 1 / 8) / (2 * depth), width / 16), class_unit)
+        is_transposed, width = problem.kernel_is_transposed, round_up(width, piece)
     padded = depth * round_up(classes, 8 if is_transposed else TILE)
     is_as_given = padded <= entries and is_transposed == problem.kernel_is_transposed
-    is_copied = problem.copies > 0 or not is_as_given
+    is_copied = problem.copies > 0 or not (is_as_given or problem.is_quantised)
     # A single block needs no float32 sum of the kernel's gradient, and can use that room.
     spare = (4 - problem.kernel_gradient) * entries if not problem.kept_bytes else 0
     if not (problem.kernel_gradient and examples * width * each <= budget + spare):
@@ -134,6 +140,7 @@ def on_tensor_cores(problem: Problem) -> Plan:
     return Plan(walk, classes, depth, width, is_narrow)._replace(
         keeps=_keeps(problem, rows, width),
         is_transposed=is_transposed,
+        piece=piece,
         look=_look(problem),
         gradient_width=round_up(classes, TILE),
         gradient_is_transposed=problem.kernel_is_transposed and (is_narrow or unit == WIDE_TILE),

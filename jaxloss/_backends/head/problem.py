@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxloss._backends import hardware
-from jaxloss._backends.head import softmax
-from jaxloss._backends.head.layer import BIAS, KERNEL, OUTER, SCALE, SOFTCAP
-from jaxloss._backends.head.plan import Problem, known
+from jaxloss._backends.head import adapter, softmax
+from jaxloss._backends.head.layer import BIAS, FEATURES, KERNEL, OUTER, SCALE, SOFTCAP
+from jaxloss._backends.head.plan import ADAPTER_RANK, Problem, known
 from jaxloss._backends.head.types import Head
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
@@ -62,13 +62,35 @@ def unsupported(job: Job, operands: Operands) -> str | None:
         return "an array with a value for each logit"
     if job.by_row and -1 not in spans.get(BIAS, {-1}) and spans[BIAS]:
         return "a bias for each example"
-    return unsupported_layer(operands)
+    return None
+
+
+def unsupported_on_tensor_cores(job: Job, operands: Operands) -> str | None:
+    """Of the layers that XLA's engine leaves out, they take those that fine-tuning has."""
+    obstacle, kernel, features = unsupported_layer(operands), operands[KERNEL], operands[FEATURES]
+    if not (obstacle and job.by_row) or features.dtype != jnp.bfloat16:
+        return obstacle
+    if "label_smoothing" in operands:
+        return f"label smoothing with {obstacle}"
+    if not (kernel.dtype == jnp.bfloat16 or is_quantised(kernel)):
+        return obstacle
+    per_class = [k for k, v in operands.items() if part_of(k) is Part.SCALE and v.shape[-1] > 1]
+    if per_class != [SCALE] * len(per_class) or (per_class and not is_quantised(kernel)):
+        return "a scale for each class"
+    if adapter.KERNEL not in operands:
+        return None
+    dtypes = {operands[name].dtype for name in (adapter.FEATURES, adapter.KERNEL)}
+    is_exact = job.dtype in dtypes and job.matmul_precision not in _AT_MOST_TENSOR_FLOAT
+    is_deep = operands[adapter.KERNEL].shape[-2] > ADAPTER_RANK
+    return obstacle if is_exact or is_deep or len(addends_of(operands, "logits")) > 2 else None
 
 
 def written(job: Job, operands: Operands, wanted: Wanted) -> Wanted:
     """Those of the results that an engine can give. The others need sums that no sweep takes."""
 
     def is_written(name: str) -> bool:
+        if name in (KERNEL, SCALE) and is_quantised(operands[KERNEL]):
+            return name == SCALE and operands[SCALE].shape[-1] == 1
         if name not in operands or part_of(name):
             return name not in (SOFTCAP, OUTER)
         if job.by_row:
@@ -114,21 +136,23 @@ def engine_problem(
     job: Job, operands: Operands, wanted: Wanted, target: Target, dtype: np.dtype
 ) -> Problem:
     """For an engine that stores `dtype`. If a block is kept, both passes must get the same."""
-    gradients = layer_parts(dict(job.kept.gradients) if job.kept else wanted)
+    wanted = dict(job.kept.gradients) if job.kept else wanted
+    gradients, has_gradient = layer_parts(wanted), any(map(part_of, wanted))
     itemsize, arrays, has_pass = dtype.itemsize, 1, False
     is_scaled = dtype != matmul_dtype(job, operands)
     copies = {dtype, np.dtype(jnp.float16)} - {operands[KERNEL].dtype} if is_scaled else ()
-    is_plain = operands.get(SCALE, np.ones(1)).size == 1
+    is_plain = operands.get(SCALE, np.ones(1)).size == 1 and not unsupported_layer(operands)
     if job.by_row:
-        epilogue, has_pass = softmax.epilogue_of(job, operands, bool(gradients))
+        epilogue, has_pass = softmax.epilogue_of(job, operands, has_gradient)
         arrays += epilogue.stores_cap_slopes
         is_plain &= job.role("labels") is Role.EXAMPLE
     return dataclasses.replace(
-        problem_of(job, operands, target, stored=itemsize * arrays * bool(gradients)),
+        problem_of(job, operands, target, stored=itemsize * arrays * has_gradient),
         itemsize=itemsize,
         kernel_gradient=gradients[Part.KERNEL].itemsize if Part.KERNEL in gradients else 0,
         is_scaled=is_scaled,
         copies=len(copies),
+        is_quantised=is_quantised(operands[KERNEL]),
         has_bias_gradient=Part.BIAS in gradients and (job.by_row or operands[BIAS].shape[-1] > 1),
         has_pass=has_pass,
         is_plain=is_plain,

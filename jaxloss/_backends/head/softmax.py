@@ -16,7 +16,7 @@ from jaxloss._backends.head.types import Block, Engine, Gradients, Head
 from jaxloss._core import mesh
 from jaxloss._core.job import Job
 from jaxloss._core.numerics import lowest, poison, times
-from jaxloss._core.operands import Key, Operands, Wanted, layer_parts, part_of
+from jaxloss._core.operands import Key, Operands, Wanted, part_of
 from jaxloss._core.softmax import Slopes, Softmax, required
 
 
@@ -55,7 +55,7 @@ def evaluate(engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: W
 class _Run:
     def __init__(self, layer: BlockedLayer, operands: Operands, wanted: Wanted):
         job = self.job = layer.job
-        self.layer, self.has_gradient = layer, bool(layer_parts(wanted))
+        self.layer, self.has_gradient = layer, any(map(part_of, wanted))
         self.epilogue, _ = epilogue_of(job, operands, self.has_gradient or bool(job.kept))
         self._differentiated = [name for name in wanted if name in operands and not part_of(name)]
         weights = jnp.reshape(operands.get("class_weights", 1), (1, -1)).astype(job.dtype)

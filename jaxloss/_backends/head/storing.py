@@ -40,6 +40,10 @@ class Storing:
     ) -> Swept:
         raise NotImplementedError
 
+    def of_depth(self, depth: int) -> Matmuls:
+        """For an adapter, if it takes one."""
+        raise NotImplementedError
+
     def times_matrix(self, values: Array, block: Block) -> Array:
         raise NotImplementedError
 
@@ -71,7 +75,14 @@ class Storing:
             values = self.overwritten(applied, stored, dz.applied, dz.class_weights, block.live)
         if dz.entries is not None:
             values = with_entries(values, required(dz.indices), dz.entries)
-        return gradients_from(self, values, dz.factor, block, asked)
+        found = gradients_from(self, values, dz.factor, block, asked)
+        if block.adapter is None:
+            return found
+        shallow = block._replace(**block.adapter._asdict())
+        engine = self.of_depth(shallow.features.shape[1])
+        return found._replace(
+            adapter=gradients_from(engine, values, dz.factor, shallow, asked.adapter)
+        )
 
 
 def applied(stored: Stored, dz: LogitGrad | None, class_weights: Array | None) -> Array:

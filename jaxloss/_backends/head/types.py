@@ -1,7 +1,7 @@
 """The records that travel through a head, and what an engine must do with them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +61,16 @@ class Vectors(NamedTuple):
         return cap_slope(logits, self.softcap, self.outer)
 
 
+def is_per_class(scale: Array | None) -> TypeGuard[Array]:
+    """Only `widening.py` takes such a scale, and applies it to the features' gradient itself."""
+    return scale is not None and scale.shape[-1] > 1
+
+
+class Factors(NamedTuple):
+    features: Array
+    matrix: Array
+
+
 class Block(NamedTuple):
     """R examples and all the classes, padded to whole tiles."""
 
@@ -70,6 +80,7 @@ class Block(NamedTuple):
     live: Array  # `[1]`: how many examples count. The others' results may be left unwritten.
     class_mask: Array | None
     vectors: Vectors
+    adapter: Factors | None = None  # Their product adds to that of the first two.
 
 
 class Sums(NamedTuple):
@@ -141,6 +152,7 @@ class Gradients(NamedTuple):
     features: Any = None
     kernel: Array | np.dtype | None = None
     bias: Any = None
+    adapter: Any = None  # The same again, for its `Factors`.
 
 
 class Engine(Protocol):

@@ -23,8 +23,11 @@ from jaxloss._core.operands import (
 def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     if gpu.capability != HOPPER:
         return "the tensor-core kernels need compute capability 9.0 exactly"
-    obstacle = None if _has_groups(job, operands) else problem.unsupported(job, operands)
-    if obstacle := obstacle or problem.unsupported_layer(operands):
+    obstacle = problem.unsupported_layer(operands)
+    if not _has_groups(job, operands):
+        obstacle = problem.unsupported(job, operands)
+        obstacle = obstacle or problem.unsupported_on_tensor_cores(job, operands)
+    if obstacle:
         return f"the tensor-core kernels cannot take {obstacle}"
     if _has_groups(job, operands):
         dtypes = {str(value.dtype) for name, value in operands.items() if part_of(name) in MATRICES}

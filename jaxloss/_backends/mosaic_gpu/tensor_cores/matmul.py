@@ -37,7 +37,7 @@ class Scratch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """`left @ right`. Two `products` get half of a tile each."""
+    """`left @ right`. Two `products` get half of a tile each, and one sums all its factors'."""
 
     transpose_lhs: bool
     transpose_rhs: bool
@@ -109,8 +109,8 @@ class Matmul:
         def multiply(turn: Array, done: Array) -> Array:
             row, column, split = place(turn)
             finish, products = begin(row + member * TILE, column, split), []
-            for depth in sizes[2:]:
-                _, count = steps(depth, split)
+            counts = [steps(depth, split)[1] for depth in sizes[2:]]
+            for count in counts if self.products > 1 else [sum(counts[1:], counts[0])]:
                 products.append(self._product(scratch, done, count))
                 done += count
             finish(*products)

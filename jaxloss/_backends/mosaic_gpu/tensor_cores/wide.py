@@ -41,6 +41,10 @@ class Wide(Storing):
             return as_matrix(kernel, self.plan.depth, self.target)
         return padded(kernel, self.plan.depth, round_up(kernel.shape[1], TILE))
 
+    def of_depth(self, depth: int) -> "Wide":
+        shallow = self.plan._replace(depth=round_up(depth, ROWS), gradient_is_transposed=False)
+        return dataclasses.replace(self, plan=shallow)
+
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:
@@ -55,7 +59,7 @@ class Wide(Storing):
 
     def _sweep(self, epilogue: Epilogue, block: Block, outputs: Swept) -> Swept:
         product = Matmul(False, self.plan.is_transposed, True, self.clusters)
-        starts, (_, _, depth, width, *_) = range(0, COLUMNS, TILE), self.plan
+        starts, width = range(0, COLUMNS, TILE), self.plan.width
         # One warpgroup's slow branch would hold up the whole cluster, so one hit is compared.
         options: dict[str, Any] = {
             "wanted": epilogue.sums,
@@ -94,8 +98,12 @@ class Wide(Storing):
                 prepared = list(map(prepare, starts[:ahead]))
                 return finish
 
-            factors = [(refs.block.features, refs.block.matrix)]
-            product.run(index, factors, scratch, (refs.block.live[0], width, depth), begin)
+            factors = [
+                (refs.block.features, refs.block.matrix),
+                *filter(None, [refs.block.adapter]),
+            ]
+            depths = (features.shape[1] for features, _ in factors)
+            product.run(index, factors, scratch, (refs.block.live[0], width, *depths), begin)
 
         inputs = in_registers.inputs_of(block, width, options["lists_hits"])
         return launch(
