@@ -17,7 +17,16 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import serialize_executable
 
-from benchmarks import dense_jobs, inputs, layer_jobs, report, spelling_jobs, timing, use_jobs
+from benchmarks import (
+    dense_jobs,
+    dtype_jobs,
+    inputs,
+    layer_jobs,
+    report,
+    spelling_jobs,
+    timing,
+    use_jobs,
+)
 from benchmarks.job import Job, Result
 
 TABLES = {
@@ -25,6 +34,8 @@ TABLES = {
     "spellings-gpu": spelling_jobs.gpu_jobs,
     "layer-gpu": layer_jobs.gpu_jobs,
     "uses-gpu": use_jobs.gpu_jobs,
+    "dtypes-gpu": dtype_jobs.gpu_jobs,
+    "few-tokens-gpu": dtype_jobs.few_token_jobs,
     "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs(),
 }
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]

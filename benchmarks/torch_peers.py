@@ -127,7 +127,10 @@ def _contenders(name: str, tensors: list[Tensor]) -> list[tuple[str, Callable[..
     if not tensors[0].is_cuda:
         return [("PyTorch eager", MEANS[name])]
     torch.compiler.reset()
+    torch.set_float32_matmul_precision("high")  # TensorFloat-32, which is JAX's default.
     found = [("torch.compile", torch.compile(MEANS[name], dynamic=False))]
+    if tensors[0].dtype == torch.float32 and name == "head":  # The others take half precision.
+        return found
     if name == "head" and importlib.util.find_spec("cut_cross_entropy"):
         from cut_cross_entropy import linear_cross_entropy
 

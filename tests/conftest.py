@@ -143,7 +143,7 @@ def x64():
 def small_blocks(monkeypatch):
     """Cuts `LinearLogits` as finely as each backend can."""
     monkeypatch.setattr(plan, "share", lambda problem, fraction: int(2**14 * fraction))
-    monkeypatch.setattr(plan, "MIN_FACTORED", 1)
+    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: True)
     monkeypatch.setattr(plan, "MIN_TAPERED", 8)
     monkeypatch.setattr(plan, "MAX_ROWS", 256)
     jax.clear_caches()

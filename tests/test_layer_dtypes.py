@@ -31,7 +31,7 @@ on_every_engine = pytest.mark.parametrize(
 def default_precision_on_a_gpu(path, request, monkeypatch):
     if path == "xla-of-a-gpu":
         request.getfixturevalue("pretend_gpu")
-    monkeypatch.setattr(plan, "MIN_FACTORED", 1)
+    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: True)
     with jax.default_matmul_precision("default"):
         yield
 
@@ -216,7 +216,7 @@ def test_beside_bfloat16_the_logits_keep_their_accuracy(dtypes, implementation):
 def test_float16_gives_the_float32_gradients_at_any_loss_scale(
     is_plain, examples, loss_scale, implementation, monkeypatch
 ):
-    monkeypatch.setattr(plan, "MIN_FACTORED", 2**30 if is_plain else 1)
+    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: not is_plain)
     layer = hard_layer("rare classes", examples, 24, 130)
     layer.features, layer.kernel, layer.bias = map(F16, (layer.features, layer.kernel, layer.bias))
     layer.weights /= examples

@@ -89,3 +89,16 @@ def test_only_independent_classes_are_cut_into_chunks():
     for planner in (plan.on_tensor_cores, plan.in_dense_blocks):
         assert planner(many).classes == many.classes
         assert planner(dataclasses.replace(many, by_row=False)).classes * 768 * 4 < LIMIT
+
+
+def test_few_examples_take_the_plain_computation_if_it_fits():
+    def takes_kernels(**changes):
+        return plan.suits_tensor_cores(dataclasses.replace(QWEN, **changes), has_cap=False)
+
+    in_float32 = {"is_scaled": True, "copies": 1, "kernel_gradient": 4}
+    assert takes_kernels(examples=256)
+    assert takes_kernels(examples=512, **in_float32)
+    assert not takes_kernels(examples=64)
+    assert not takes_kernels(examples=256, **in_float32)
+    assert not takes_kernels(examples=256, classes=4096)
+    assert takes_kernels(examples=128, depth=1024, classes=2**21)

@@ -123,7 +123,7 @@ def _normalisers(call: Call, pairs: Pairs) -> list[_Softmaxes]:
     ones = jnp.ones_like(matches)
     *sums, devices = jax.grad(total, (0, 1, 2))(ones, -shift * ones, ones)
     sums = [slopes / devices for slopes in sums]
-    is_lost = ~((jnp.minimum(*sums) > _LEAST_SUM) & (jnp.maximum(*sums) < jnp.inf)).all()
+    is_lost = _anywhere(~((jnp.minimum(*sums) > _LEAST_SUM) & (jnp.maximum(*sums) < jnp.inf)))
 
     def from_sums() -> list[_Softmaxes]:
         log_probs = (jax.nn.log_sigmoid((matches - shift) - jnp.log(others)) for others in sums)
@@ -137,6 +137,15 @@ def _normalisers(call: Call, pairs: Pairs) -> list[_Softmaxes]:
 def _(call: Call, primals: tuple[Pairs], tangents: tuple[Pairs]) -> tuple:
     with call.settings():
         return jax.jvp(partial(_one_by_one, call), primals, tangents)
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: Array) -> Array:
+    """Also along the axes of `vmap`, which would otherwise run both branches."""
+    return flags.any()
+
+
+_anywhere.def_vmap(lambda size, is_mapped, flags: (_anywhere(flags), False))
 
 
 def _one_by_one(call: Call, pairs: Pairs) -> list[_Softmaxes]:

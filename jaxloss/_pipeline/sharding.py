@@ -100,7 +100,8 @@ def _given_layout(request: Request, job: Job, operands: Operands) -> Layout:
     """What the user says of a `shard_map` that is around the call."""
     axes: list[mesh.Shards] = [()] * len(job.shape(operands))
     if request.ring_name is not None:
-        per_class = {k for k in operands if part_of(k) is Part.KERNEL or job.role(k) is Role.CLASS}
+        parts = (Part.KERNEL, Part.BIAS)
+        per_class = {k for k in operands if part_of(k) in parts or job.role(k) is Role.CLASS}
         return Layout((mesh.as_shards(request.ring_name),) * 2, frozenset(per_class))
     if classes := mesh.as_shards(request.axis_name):
         name = job.formula.predictions

@@ -39,13 +39,12 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
-    if not (target.platform and _suits_xla_engine(job, operands, wanted)):
-        return fallback.evaluate(
-            partial(xla.evaluate, target=target), job, operands, wanted, target
-        )
-    dtype = problem.stored_dtype(job, operands, problem.has_tensor_float(target))
-    engine = partial(XlaEngine, job, dtype=dtype, target=target)
-    return on_an_engine(plan.on_xla, engine, dtype, job, operands, wanted, target)
+    if target.platform and _fits_xla_engine(job, operands, wanted):
+        dtype = problem.stored_dtype(job, operands, problem.has_tensor_float(target))
+        if plan.suits_xla_engine(problem.engine_problem(job, operands, wanted, target, dtype)):
+            engine = partial(XlaEngine, job, dtype=dtype, target=target)
+            return on_an_engine(plan.on_xla, engine, dtype, job, operands, wanted, target)
+    return fallback.evaluate(partial(xla.evaluate, target=target), job, operands, wanted, target)
 
 
 def on_an_engine(
@@ -75,7 +74,7 @@ def on_an_engine(
 
 def keeping(job: Job, operands: Operands, gradients: Wanted) -> Job:
     """With room for the forward pass to keep a block, if that can spare a matmul."""
-    if not (layer_parts(gradients) and _suits_xla_engine(job, operands, gradients)):
+    if not (layer_parts(gradients) and _fits_xla_engine(job, operands, gradients)):
         return job
     if blocks.has_many_layers(job, operands):
         return job
@@ -92,12 +91,12 @@ def may_widen(job: Job, operands: Operands, names: list[str]) -> bool:
     return problem.problem_of(job, operands, Target(None)).examples >= plan.MIN_WIDENED
 
 
-def _suits_xla_engine(job: Job, operands: Operands, wanted: Wanted) -> bool:
+def _fits_xla_engine(job: Job, operands: Operands, wanted: Wanted) -> bool:
     """XLA makes one pass of an elementwise formula anyway, but three of a softmax."""
     is_static = all(isinstance(size, int) for value in operands.values() for size in value.shape)
     if not (job.by_row and is_static) or str(job.matmul_precision).startswith(_NARROW_RANGE):
         return False
-    if math.prod(job.shape(operands)) < plan.MIN_FACTORED or problem.unsupported(job, operands):
+    if not math.prod(job.shape(operands)) or problem.unsupported(job, operands):
         return False
     if problem.unsupported_layer(operands):
         return False

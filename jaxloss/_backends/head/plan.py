@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxloss._core.numerics import ceil_div, round_up
 
 MIB = 2**20
-MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes more steps than it saves.
+MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes a CPU more steps than it saves.
 MIN_TAPERED = 1024  # Smaller blocks gain too little from skipping masked examples.
 MIN_CONVERTED = 256  # From so many examples, TensorFloat-32 costs more than copies of the kernel.
 MIN_WIDENED = 1024  # From so many examples, a matmul costs more than a float32 gradient's trip.
@@ -17,12 +17,17 @@ PASS_TURNS = 16  # A pass over a block may take a copy of one turn's rows.
 LISTED_AT_ONCE = 4  # Each takes a copy of a block's features.
 TILE, WIDE_DEPTH, WIDE_TILE, PAIRED_ROWS, PAIRED_GROUP = 64, 128, 256, 256, 128
 
-_MIN_ON_TENSOR_CORES = 2**24  # With fewer logits, the launches cost more than they save.
+# An H100's bytes and half-precision multiplications a second, and the seconds that an engine's
+# small launches take beyond those of the plain computation.
+_BANDWIDTH, _RATE, _LAUNCHES = 3e12, 3.3e14, 8e-5
+# The bytes that XLA's passes over float32 products move for each logit, and those of a pass.
+_XLA_TRAFFIC, _PASS_TRAFFIC = 18, 4
 _ENOUGH_BLOCKS = 1024  # Several waves over the GPU, so that the last one counts for little.
 _ROUND, _ROUND_CHUNK, _ROUNDEST = 128, 512, 4096  # Round sizes spare XLA's matmuls from padding.
 # A CPU is fastest when a block stays in its cache. A block of whole rows needs more: enough
 # examples to pay for each pass over the kernel matrix.
 _CPU_CHUNK_BYTES, _CPU_BLOCK_BYTES, _CPU_ROWS = 8 * MIB, 256 * MIB, 256
+_LOGIT_BYTES = 4
 _SUMS_BYTES = 64  # What is kept for each example, beside its row.
 _TYPICAL_SIZE = 4096  # Stands in for a symbolic one.
 
@@ -91,7 +96,7 @@ class Plan(NamedTuple):
 
 def kept_bytes(problem: Problem) -> int:
     """Room for any engine's block. It is fixed when tracing, before the engine is known."""
-    if _may_be_narrow(problem) or problem.examples * problem.classes < MIN_FACTORED:
+    if _may_be_narrow(problem) or not suits_xla_engine(problem):
         return 0
     row = round_up(problem.classes, _ROUNDEST) * problem.stored + _SUMS_BYTES
     return min(problem.memory_limit, round_up(problem.examples, 2 * WIDE_TILE) * row)
@@ -101,8 +106,40 @@ def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
     """Both passes must agree on this, so it does not depend on what is stored."""
     tile = _wide_unit(problem.depth) * problem.classes * (4.2 if has_cap else 2.1)
     fits = not problem.by_row or _may_be_narrow(problem) or tile <= problem.memory_limit
-    is_large = problem.examples * problem.classes >= _MIN_ON_TENSOR_CORES
-    return fits and is_large and min(problem.examples, problem.classes) >= TILE
+    is_large = min(problem.examples, problem.classes) >= TILE
+    unit = TILE if _may_be_narrow(problem) else WIDE_TILE
+    return fits and is_large and _beats_plain(problem, round_up(problem.examples, unit), 0)
+
+
+def suits_xla_engine(problem: Problem) -> bool:
+    if problem.platform == "cuda":
+        return _beats_plain(problem, problem.examples, _XLA_TRAFFIC)
+    # A CPU's plain blocks widen a narrow kernel, which counts as much as its logits.
+    length = max(problem.examples, problem.depth * (problem.itemsize == 2))
+    return length * problem.classes >= MIN_FACTORED
+
+
+def _beats_plain(problem: Problem, rows: int, traffic: int) -> bool:
+    """Whether a GPU's engine, on `rows` in whole tiles, is faster than one block of float32 logits.
+
+    With few examples each matmul waits for the kernel, and any copy of it costs as much again.
+    """
+    logits, entries = problem.examples * problem.classes, problem.depth * problem.classes
+    if 2 * _LOGIT_BYTES * logits > share(problem, 1):
+        return True
+    count = 1 + bool(problem.stored) + bool(problem.kernel_gradient)
+
+    def matmuls(rows: int, itemsize: int) -> float:
+        return count * entries * itemsize * max(rows / 2 / _RATE, 1 / _BANDWIDTH)
+
+    # Plain blocks convert a kernel only beside bfloat16 features, and then as an engine does.
+    converts = problem.copies == 1 or (problem.copies and problem.examples < MIN_CONVERTED)
+    plain = matmuls(problem.examples, 4 if converts else problem.itemsize)
+    moved = (traffic - _XLA_TRAFFIC + _PASS_TRAFFIC * problem.is_scaled) * logits
+    moved += bool(converts) * (8 + 2 * problem.copies) * entries
+    if problem.by_row and not problem.kernel_is_transposed and not problem.copies:
+        moved += 4 * min(entries, 16 * problem.examples * problem.slots * problem.depth)
+    return matmuls(rows, problem.itemsize) + moved / _BANDWIDTH + _LAUNCHES < plain
 
 
 def on_tensor_cores(problem: Problem) -> Plan:
