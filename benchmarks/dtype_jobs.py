@@ -28,7 +28,7 @@ TIED = "tied", layer_jobs.tied, lambda h, e, y: jax_peers.head(h, e.T, y), None
 _job = partial(Job, moving=2, memory_bound=False, is_hot=True)
 
 
-def _in_precision(precision: str, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
+def in_precision(precision: str, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
     factors = zip(inputs, PRECISIONS[precision], strict=False)
     return *(dataclasses.replace(spec, dtype=dtype) for spec, dtype in factors), *inputs[2:]
 
@@ -45,7 +45,7 @@ def _head(shape: tuple[int, int, int], precision: str, use: tuple = MEAN, **trai
 
     return _job(
         f"{size(*shape)} {precision}, {name}",
-        _in_precision(precision, (tied_head if use is TIED else head)(*shape)),
+        in_precision(precision, (tied_head if use is TIED else head)(*shape)),
         partial(scaled, ours),
         partial(scaled, as_flax),
         torch if precision == "float32" and use is MEAN else None,

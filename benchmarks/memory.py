@@ -4,14 +4,14 @@ The compiler gives the figures, so no GPU is needed.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks import h100, inputs, layer_jobs, use_jobs
+from benchmarks import dtype_jobs, h100, inputs, layer_jobs, use_jobs
 from benchmarks.job import size
 
 MIB = 2**20
@@ -31,6 +31,11 @@ STEPS: dict[str, tuple[Callable, Callable]] = {
 }
 
 
+def cases() -> Iterator[tuple[tuple[int, int, int], str, str]]:
+    yield from itertools.product(SHAPES, STEPS, ["bfloat16"])
+    yield from itertools.product(SHAPES[:2], ["head", "tied"], ["float32", "mixed", "float16"])
+
+
 def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:
     sharding = jax.sharding.SingleDeviceSharding(device)
     types = [jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding) for spec in specs]
@@ -40,11 +45,13 @@ def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:
 
 def main() -> None:
     (device,), too_large = h100.devices(1), []
-    for shape, name, path in itertools.product(SHAPES, STEPS, (None, "xla")):
+    for (shape, name, precision), path in itertools.product(cases(), (None, "xla")):
         (examples, depth, classes), (loss, specs) = shape, STEPS[name]
-        used = temporary_bytes(partial(loss, implementation=path), specs(*shape), device)
+        arrays = dtype_jobs.in_precision(precision, specs(*shape))
+        used = temporary_bytes(partial(loss, implementation=path), arrays, device)
         bound = BLOCK_BYTES + 4 * depth * (classes + COPIES_OF_FEATURES * examples)
-        line = f"{name} {size(*shape)}, {path or 'default'}: {used // MIB} of {bound // MIB} MiB"
+        line = f"{name} {size(*shape)} {precision}, {path or 'default'}"
+        line += f": {used // MIB} of {bound // MIB} MiB"
         print(line, flush=True)
         too_large += [line] * (used > bound)
     if too_large:

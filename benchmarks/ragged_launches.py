@@ -39,6 +39,18 @@ def main() -> None:
         more = {"statistics": ("entropy",), "ignore_index": -1} | options
         return jaxloss.token_loss(lambda stats: stats["entropy"], logits, labels, **more)[0]
 
+    def adapted(
+        h: np.ndarray, a: np.ndarray, b: np.ndarray, y: np.ndarray, **options: str
+    ) -> jax.Array:
+        base = jaxloss.LinearLogits(h, np.ones((300, 333), np.int8), scale=floats(333) / 300)
+        return integer(base + jaxloss.LinearLogits(a, b), y, ignore_index=-1, **options)
+
+    def tied(
+        features: np.ndarray, embedding: np.ndarray, *more: np.ndarray, **options: str
+    ) -> jax.Array:
+        return entropy(features, embedding.T, *more, **options)
+
+    labels = last_classes(43, 333).ravel()
     launches = {
         "elementwise": (
             partial(sigmoid, pos_weight=floats(9001), where=floats(3, 9001) > 0.2),
@@ -69,7 +81,7 @@ def main() -> None:
         ),
         "wide linear softmax": (
             head,
-            (floats(129, 300), floats(300, 333), last_classes(43, 333).ravel()),
+            (floats(129, 300), floats(300, 333), labels),
         ),
         "wide linear softmax, kernel as it lies": (
             head,
@@ -77,7 +89,19 @@ def main() -> None:
         ),
         "wide linear entropy under a cap": (
             entropy,
-            (floats(129, 300), floats(300, 333), last_classes(43, 333).ravel()),
+            (floats(129, 300), floats(300, 333), labels),
+        ),
+        "wide linear softmax in float32": (
+            head,
+            (np.float32(floats(129, 300)), np.float32(floats(300, 333)), labels),
+        ),
+        "wide linear entropy in float16, tied": (
+            tied,
+            (np.float16(floats(129, 250)), np.float16(floats(333, 250)), labels),
+        ),
+        "wide linear softmax, quantised and adapted": (
+            adapted,
+            (floats(129, 300), floats(129, 5), floats(5, 333), labels),
         ),
         "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),
         "wide linear": (linear, (floats(130, 450), floats(450, 333), last_classes(130, 333))),

@@ -134,6 +134,14 @@ def implementation(path):
 
 
 @pytest.fixture
+def engine_on_a_gpu(path, request, monkeypatch):
+    """XLA's engine at any size, and with the dtypes that an H100 gets."""
+    if path == "xla-of-a-gpu":
+        request.getfixturevalue("pretend_gpu")
+    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: True)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

@@ -1,7 +1,7 @@
 """Real distilgpt2 weights: the fine-tuning example, and accuracy on a trained model's head.
 
 Without a network, set JAXLOSS_GPT2_HEAD to an .npz file of `features` [N, D], `embedding` [C, D]
-and `labels` [N] for the accuracy tests. Arrays of uint16 are read as the bits of bfloat16.
+and `labels` [N] for the accuracy tests.
 """
 
 import json
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import erf, expit, softmax
+from test_layer_dtypes import definition, errors, in_tensor_float
 
 import jaxloss
 
@@ -223,59 +224,64 @@ def head_from_the_hub(example):
     return logits.features.reshape(-1, model.width), logits.kernel.T, passages[:, 1:].ravel()
 
 
-def as_bfloat16(array):
-    array = np.asarray(array)
-    return array.view(jnp.bfloat16) if array.dtype == np.uint16 else array.astype(jnp.bfloat16)
-
-
 @pytest.fixture(scope="module")
 def head(request):
     if file := os.environ.get("JAXLOSS_GPT2_HEAD"):
         with np.load(file) as saved:
-            features, embedding, labels = saved["features"], saved["embedding"], saved["labels"]
-    else:
-        features, embedding, labels = head_from_the_hub(request.getfixturevalue("example"))
-    return as_bfloat16(features), as_bfloat16(embedding), labels.astype(np.int32)
+            return saved["features"], saved["embedding"], saved["labels"]
+    return jax.device_get(head_from_the_hub(request.getfixturevalue("example")))
 
 
-@pytest.fixture(scope="module")
-def exact(head):
-    """In float64: the log-probabilities, and each statistic's slopes in both factors."""
-    features, embedding = (part.astype(np.float64) for part in head[:2])
-    at_labels = np.arange(len(features)), head[2]
-    logits = features @ embedding.T
-    logits -= logits.max(-1, keepdims=True)
-    log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    p = np.exp(log_probs)
-    slopes = {"log_prob": -p, "entropy": p * ((p * log_probs).sum(-1, keepdims=True) - log_probs)}
-    slopes["log_prob"][at_labels] += 1
-    return log_probs[at_labels], {k: (v @ embedding, v.T @ features) for k, v in slopes.items()}
+def exact(name, features, embedding, labels, rounded=lambda array: array):
+    """In float64: the log-probabilities, and the slopes of one statistic in both factors."""
+    features, embedding = (rounded(part.astype(np.float64)) for part in (features, embedding))
+    terms, slopes = definition("labels", logits := features @ embedding.T, labels)
+    slopes = rounded(-slopes if name == "log_prob" else definition(name, logits, labels)[1])
+    return -terms, slopes @ embedding, slopes.T @ features
 
 
-@pytest.mark.parametrize(
-    "path", ["xla", "xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
-@pytest.mark.parametrize("name", ["log_prob", "entropy"])
-def test_accuracy_on_a_trained_head(name, head, exact, implementation):
-    """Unlike random logits, GPT-2's lie far from 0, and a few of its features are huge."""
-
-    def loss(features, embedding, labels):
+def found(name, implementation, features, embedding, labels):
+    def loss(features, embedding):
         return jaxloss.token_loss(
             lambda stats: stats[name],
-            jaxloss.LinearLogits(features, embedding.T),
+            jaxloss.LinearLogits(features, embedding.T, precision="default"),
             labels,
             reduction="sum",
             statistics=("log_prob", name),
             implementation=implementation,
         )
 
-    gradients, statistics = jax.jit(jax.grad(loss, argnums=(0, 1), has_aux=True))(*head)
-    log_prob_error = np.abs(np.asarray(statistics["log_prob"], np.float64) - exact[0]).max()
-    features_error, embedding_error = (
-        np.linalg.norm(np.asarray(found, np.float64) - expected) / np.linalg.norm(expected)
-        for found, expected in zip(gradients, exact[1][name], strict=True)
-    )
-    print(f"{log_prob_error=:.2e} {features_error=:.3%} {embedding_error=:.3%}")
+    gradients, statistics = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(features, embedding)
+    return statistics["log_prob"], *gradients
+
+
+@pytest.mark.parametrize(
+    "path", ["xla", "xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("name", ["log_prob", "entropy"])
+def test_accuracy_on_a_trained_head(name, head, implementation, engine_on_a_gpu):
+    """Unlike random logits, GPT-2's lie far from 0, and a few of its features are huge."""
+    head = *(part.astype(jnp.bfloat16) for part in head[:2]), head[2]
+    (log_probs, *gradients), right = found(name, implementation, *head), exact(name, *head)
+    gaps = [errors(*pair)[0] for pair in zip(gradients, right[1:], strict=True)]
+    print(log_prob_error := np.abs(log_probs - right[0]).max(), gaps)
     assert log_prob_error < 1e-3
-    assert features_error < 0.004
-    assert embedding_error < 0.004
+    assert max(gaps) < 0.004
+
+
+@pytest.mark.parametrize(
+    "path", ["xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("name", ["log_prob", "entropy"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=["float32", "mixed"])
+def test_a_trained_float32_kernel_is_as_accurate_as_tensor_float(
+    dtype, name, head, implementation, engine_on_a_gpu
+):
+    head = head[0].astype(dtype), *head[1:]
+    references = exact(name, *head), exact(name, *head, in_tensor_float)
+    for result, right, rounded in zip(found(name, implementation, *head), *references, strict=True):
+        print(ours := errors(result, right), theirs := errors(rounded, right))
+        if dtype == np.float32 or result.ndim == 1:
+            np.testing.assert_array_less(ours, 1.5 * theirs)
+        else:
+            assert ours[0] < max(0.004, 1.5 * theirs[0])

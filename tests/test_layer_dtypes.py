@@ -28,10 +28,7 @@ on_every_engine = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def default_precision_on_a_gpu(path, request, monkeypatch):
-    if path == "xla-of-a-gpu":
-        request.getfixturevalue("pretend_gpu")
-    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: True)
+def default_precision(engine_on_a_gpu):
     with jax.default_matmul_precision("default"):
         yield
 

@@ -96,7 +96,7 @@ class Plan(NamedTuple):
 
 def kept_bytes(problem: Problem) -> int:
     """Room for any engine's block. It is fixed when tracing, before the engine is known."""
-    if _may_be_narrow(problem) or not suits_xla_engine(problem):
+    if _may_be_narrow(problem) or not suits_xla_engine(dataclasses.replace(problem, platform=None)):
         return 0
     row = round_up(problem.classes, _ROUNDEST) * problem.stored + _SUMS_BYTES
     return min(problem.memory_limit, round_up(problem.examples, 2 * WIDE_TILE) * row)
