@@ -33,7 +33,8 @@ STEPS: dict[str, tuple[Callable, Callable]] = {
 
 def cases() -> Iterator[tuple[tuple[int, int, int], str, str]]:
     yield from itertools.product(SHAPES, STEPS, ["bfloat16"])
-    yield from itertools.product(SHAPES[:2], ["head", "tied"], ["float32", "mixed", "float16"])
+    yield from itertools.product(SHAPES[1:2], ["head"], ["float32", "mixed", "float16"])
+    yield SHAPES[1], "tied", "float32"
 
 
 def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:

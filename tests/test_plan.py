@@ -95,7 +95,7 @@ def test_few_examples_take_the_plain_computation_if_it_fits():
     def takes_kernels(**changes):
         return plan.suits_tensor_cores(dataclasses.replace(QWEN, **changes), has_cap=False)
 
-    in_float32 = {"is_scaled": True, "copies": 1, "kernel_gradient": 4}
+    in_float32 = {"is_scaled": True, "copies": 1, "has_units": True, "kernel_gradient": 4}
     assert takes_kernels(examples=256)
     assert takes_kernels(examples=512, **in_float32)
     assert not takes_kernels(examples=64)

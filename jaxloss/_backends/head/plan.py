@@ -49,6 +49,7 @@ class Problem:
     # Whether the factors go through `scaling.py`, and how many copies of the kernel that makes.
     is_scaled: bool = False
     copies: int = 0
+    has_units: bool = False  # Whether the block is float16.
     is_quantised: bool = False
     has_bias_gradient: bool = False
     # Whether the stored values take a pass of their own before the gradients' matmuls.
@@ -133,10 +134,10 @@ def _beats_plain(problem: Problem, rows: int, traffic: int) -> bool:
         return count * entries * itemsize * max(rows / 2 / _RATE, 1 / _BANDWIDTH)
 
     # Plain blocks convert a kernel only beside bfloat16 features, and then as an engine does.
-    converts = problem.copies == 1 or (problem.copies and problem.examples < MIN_CONVERTED)
+    converts = problem.copies > 0 and (problem.has_units or problem.examples < MIN_CONVERTED)
     plain = matmuls(problem.examples, 4 if converts else problem.itemsize)
-    moved = (traffic - _XLA_TRAFFIC + _PASS_TRAFFIC * problem.is_scaled) * logits
-    moved += bool(converts) * (8 + 2 * problem.copies) * entries
+    moved = (traffic - _XLA_TRAFFIC + _PASS_TRAFFIC * problem.has_units) * logits
+    moved += converts * (8 + 2 * problem.copies) * entries
     if problem.by_row and not problem.kernel_is_transposed and not problem.copies:
         moved += 4 * min(entries, 16 * problem.examples * problem.slots * problem.depth)
     return matmuls(rows, problem.itemsize) + moved / _BANDWIDTH + _LAUNCHES < plain
@@ -173,7 +174,8 @@ def on_tensor_cores(problem: Problem) -> Plan:
     if not (problem.kernel_gradient and examples * width * each <= budget + spare):
         spare = -_matrix_bytes(problem, budget, padded, entries) * is_copied
     rows = _even_size(examples, min((budget + spare) / (each * width), MAX_ROWS), unit)
-    walk = Walk(rows, problem.is_masked, stops=problem.has_pass and problem.is_masked)
+    stops = problem.is_scaled or (problem.has_pass and problem.is_masked)
+    walk = Walk(rows, problem.is_masked, stops)
     return Plan(walk, classes, depth, width, is_narrow)._replace(
         keeps=_keeps(problem, rows, width),
         is_transposed=is_transposed,
@@ -207,7 +209,9 @@ def on_xla(problem: Problem) -> Plan:
         # those are uneven it pads a copy of the block: 1.8× the memory at 8192×128×500000.
         parts = 1 << (classes // (4 * max(depth, 1))).bit_length()
         width = gradient_piece = round_up(classes, min(max(parts, _ROUND), _ROUNDEST))
-        budget = share(problem, 15 / 16)
+        budget = share(problem, 13 / 16 if problem.has_units else 15 / 16)
+        if problem.has_units:  # The kernel's gradient is written before it meets its units.
+            gradient_piece = _even_size(width, share(problem, 1 / 12) / (4 * depth), _ROUND)
         budget -= _matrix_bytes(problem, budget, depth * width, depth * classes)
         most = min(budget / (each * width), MAX_ROWS)
         rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else 1)

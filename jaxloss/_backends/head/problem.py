@@ -152,6 +152,7 @@ def engine_problem(
         kernel_gradient=gradients[Part.KERNEL].itemsize if Part.KERNEL in gradients else 0,
         is_scaled=is_scaled,
         copies=len(copies),
+        has_units=dtype == jnp.float16,
         is_quantised=is_quantised(operands[KERNEL]),
         has_bias_gradient=Part.BIAS in gradients and (job.by_row or operands[BIAS].shape[-1] > 1),
         has_pass=has_pass,
