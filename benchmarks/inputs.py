@@ -12,6 +12,7 @@ from jax import Array
 
 # The options of the jobs in `use_jobs`, which every library must share.
 BONUS, CAP, SEQUENCE, SMOOTHING, TOP = 0.01, 30.0, 512, 0.1, 32
+MARGIN, QUERIES_AT_ONCE = 2.0, 256  # And those in `retrieval_jobs`.
 
 
 @dataclasses.dataclass(frozen=True)

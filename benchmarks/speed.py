@@ -23,6 +23,7 @@ from benchmarks import (
     inputs,
     layer_jobs,
     report,
+    retrieval_jobs,
     spelling_jobs,
     timing,
     use_jobs,
@@ -36,7 +37,8 @@ TABLES = {
     "uses-gpu": use_jobs.gpu_jobs,
     "dtypes-gpu": dtype_jobs.gpu_jobs,
     "few-tokens-gpu": dtype_jobs.few_token_jobs,
-    "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs(),
+    "retrieval-gpu": retrieval_jobs.gpu_jobs,
+    "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs() + retrieval_jobs.cpu_jobs(),
 }
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]
 COPY_BYTES = 2**31

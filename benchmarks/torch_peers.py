@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks import inputs
-from benchmarks.inputs import BONUS, CAP, SEQUENCE, SMOOTHING, TOP
+from benchmarks.inputs import BONUS, CAP, MARGIN, QUERIES_AT_ONCE, SEQUENCE, SMOOTHING, TOP
 from benchmarks.job import Job, Result
 
 
@@ -94,6 +94,17 @@ def top_k_head(h: Tensor, w: Tensor, labels: Tensor) -> Tensor:
     return sparse(h @ w.T, indices, h.new_full((), 1 / TOP))
 
 
+def filtered_head(h: Tensor, w: Tensor, labels: Tensor, seen: Tensor, ids: Tensor) -> Tensor:
+    logits = h @ w.T
+    own = logits.gather(-1, labels[:, None]).float() - MARGIN
+    others = logits.scatter(-1, seen, -math.inf).masked_fill(ids == ids[labels][:, None], -math.inf)
+    return (torch.logaddexp(others.float().logsumexp(-1, keepdim=True), own) - own).mean()
+
+
+def top(k: int, h: Tensor, w: Tensor, _: Tensor) -> Tensor:
+    return torch.cat([(block @ w.T).topk(k).values for block in h.split(QUERIES_AT_ONCE)])
+
+
 # These take a layer's weight as PyTorch keeps it: [C, D].
 HEADS: dict[str, Callable[..., Tensor]] = {
     "head": lambda h, w, labels: functional.cross_entropy((h @ w.T).float(), labels),
@@ -101,6 +112,9 @@ HEADS: dict[str, Callable[..., Tensor]] = {
     "policy_and_entropy": partial(policy, bonus=BONUS),
     "smoothed_head": smoothed_head,
     "top_k_head": top_k_head,
+    "filtered_head": filtered_head,
+    "top_10": partial(top, 10),
+    "top_100": partial(top, 100),
 }
 MEANS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": sigmoid,

@@ -24,6 +24,7 @@ from jaxloss._losses.probabilities import (
     label_cross_entropy,
     make_two_class,
 )
+from jaxloss._losses.ranking import top_k
 from jaxloss._losses.sigmoid import (
     asymmetric_loss,
     sigmoid_binary_cross_entropy,
@@ -64,4 +65,5 @@ __all__ = [
     "softmax_js_divergence",
     "softmax_kl_divergence",
     "token_loss",
+    "top_k",
 ]

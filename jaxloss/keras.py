@@ -20,6 +20,7 @@ _NOT_OF_TWO_ARRAYS = (
     "log_probs",
     "make_two_class",
     "token_loss",
+    "top_k",
 )
 _LOSSES = {
     name: getattr(jaxloss, name)
@@ -73,7 +74,7 @@ class Loss(keras.losses.Loss):
         # The base class would cast class indices to floats, and mask NaN by multiplying it.
         mask = _MaskOf(name="mask_of")(y_pred) if isinstance(y_pred, jax.Array) else None
         options = dict(self._options)
-        if "where" not in self._parameters:
+        if "options" not in self._parameters and "weights" not in self._parameters:
             if sample_weight is not None or mask is not None:
                 raise ValueError(f"{self._loss.__name__} takes no weights and no mask from Keras.")
             return self._loss(y_pred, y_true, **options)

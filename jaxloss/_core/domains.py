@@ -42,6 +42,7 @@ class Domain:
 
 FRACTION = Domain("in [0, 1]", 0.0, 1.0)
 NOT_NEGATIVE = Domain("at least 0", 0.0)
+FINITE = Domain("finite", -3.4e38, 3.4e38)
 POSITIVE = Domain("above 0", 2.0**-126)
 BINARY_LABEL = Domain(
     "in [0, 1]",

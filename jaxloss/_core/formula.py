@@ -145,6 +145,14 @@ class Row(Protocol):
         peaks = self.max(lambda tile: {name: logits_of(tile, name) for name in names})
         return [peaks[name] for name in names], [centring(name) for name in names]
 
+    def rank(self, labels: Array) -> Array:
+        """How many other unmasked classes score as high or higher; `size` if any score is NaN."""
+        raise TypeError("No kernel's row has a rank.")
+
+    def top_k(self, k: int) -> tuple[Array, Array]:
+        """Along the last axis, padded with -inf and -1."""
+        raise TypeError("No kernel's row has a top k.")
+
     def argmax(self, peak: Array) -> Array:
         """The first class whose logit is `peak`."""
 

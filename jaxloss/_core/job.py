@@ -17,6 +17,9 @@ from jaxloss._core.mesh import Shards
 from jaxloss._core.numerics import poison, times
 from jaxloss._core.operands import (
     COTANGENT_OF,
+    HIDING,
+    INTEGERS,
+    LISTS,
     Key,
     Operands,
     Part,
@@ -27,7 +30,7 @@ from jaxloss._core.operands import (
 )
 from jaxloss._core.sparse_labels import dense
 
-_NOT_NUMBERS = (Key.WHERE, Key.VALID, Key.CLASS_MASK, Key.INDICES)
+_NOT_NUMBERS = (Key.WHERE, Key.VALID, Key.CLASS_MASK, Key.INDICES, *HIDING)
 _PER_CLASS = (Role.LOGITS, Role.ELEMENT, Role.CLASS)
 
 
@@ -76,7 +79,7 @@ class Job:
     def values(self) -> Wanted:
         """The loss and the statistics."""
         names = (Key.LOSS, *self.statistics)
-        return {name: np.dtype(np.int32) if name == "prediction" else self.dtype for name in names}
+        return {name: np.dtype(np.int32) if name in INTEGERS else self.dtype for name in names}
 
     def for_rows(self) -> "Job":
         """The job of a block `[R, C]`, with a term for each row."""
@@ -100,7 +103,8 @@ class Job:
         shape = self.shape(operands)
         summed = self.sum_axes if name == Key.LOSS else [self.class_axis]
         kept = tuple(1 if axis in summed else shape[axis] for axis in range(-len(shape), 0))
-        kept = (*kept[:-1], operands["indices"].shape[-1]) if name == "log_probs" else kept
+        if name in LISTS:
+            kept = *kept[:-1], dict(self.settings).get("k") or operands["indices"].shape[-1]
         devices = _type_of(operands[Key.COTANGENT]).manual_axis_type
         lead = _type_of(operands[self.lead(operands)])
         if name == Key.KEPT and self.kept:
@@ -137,7 +141,7 @@ class Job:
 
     def in_tile(self, name: str) -> bool:
         """Whether a `Row` holds this operand."""
-        return name == Key.CLASS_MASK or self.role(name) in _PER_CLASS
+        return name in (Key.CLASS_MASK, Key.CLASS_IDS) or self.role(name) in _PER_CLASS
 
     def decoded(self, name: str, value: Array) -> Array:
         """An operand, or a tile of one, as the formula gets it."""
@@ -178,7 +182,7 @@ class Job:
     def row_results(self, terms: Array, saved: Any, per_example: Operands) -> Operands:
         found: Operands = {Key.LOSS: weighed(terms, per_example)}
         for name in self.statistics:  # A class index has no NaN to show that it is invalid.
-            kept = (Key.WHERE, Key.VALID) if name != "prediction" else (Key.WHERE,)
+            kept = (Key.WHERE, Key.VALID) if name not in INTEGERS else (Key.WHERE,)
             found[name] = weighed(
                 saved.statistic(name), {k: per_example[k] for k in kept if k in per_example}
             )

@@ -30,6 +30,10 @@ class Key(enum.StrEnum):
     WHERE = "where"
     VALID = "valid"
     CLASS_MASK = "class_mask"
+    # These mask some classes of each example. The label's id is looked up for the backends.
+    EXCLUDE = "exclude"
+    CLASS_IDS = "class_ids"
+    LABEL_IDS = "label_ids"
     # It broadcasts to the loss. The gradients are the pullback of it and those of statistics.
     COTANGENT = "cotangent"
     # The parts of sparse labels.
@@ -39,11 +43,15 @@ class Key(enum.StrEnum):
     KEPT = "kept"
 
 
+HIDING = (Key.EXCLUDE, Key.CLASS_IDS, Key.LABEL_IDS)
+# The statistics that are int32, and those that have several values for each example.
+INTEGERS, LISTS = ("prediction", "rank", "top_indices"), ("log_probs", "top_values", "top_indices")
 COTANGENT_OF = {
-    f"{name} cotangent": name for name in ("log_prob", "log_probs", "logsumexp", "entropy")
+    f"{name} cotangent": name
+    for name in ("log_prob", "log_probs", "logsumexp", "entropy", "top_values")
 }
 # These have a last axis of their own.
-_OWN_AXIS = ("labels.", "indices", "log_probs", "constant")
+_OWN_AXIS = ("labels.", "indices", "constant", Key.EXCLUDE, *LISTS)
 
 
 class Part(enum.StrEnum):

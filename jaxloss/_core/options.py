@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 type Input = ArrayLike | Sequence[Any]
 type Reduction = Literal["none", "sum", "mean", "batchmean", "weighted_mean"]
 type Implementation = Literal["xla", "mosaic_gpu"] | None
-type Statistic = Literal["log_prob", "logsumexp", "entropy", "prediction"]
+type Statistic = Literal["log_prob", "logsumexp", "entropy", "prediction", "rank"]
 type Axis = int | Sequence[int] | None
 type AxisName = str | tuple[str, ...] | None
 

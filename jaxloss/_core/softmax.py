@@ -61,6 +61,7 @@ class Softmax(NamedTuple):
     entropy: Entropy | None
     uniform: Uniform | None
     prediction: Array | None
+    rivals: Array | None = None  # How many other classes score at least as high as the label.
 
     @property
     def total(self) -> Array:
@@ -89,6 +90,8 @@ class Softmax(NamedTuple):
         return at_least(self.rest + (self.own - 1.0), 0.0)
 
     def statistic(self, name: str) -> Array:
+        if name == "rank":
+            return required(self.rivals)
         if name == "entropy":
             return required(self.entropy).value
         return required(getattr(self, "log_probs" if name == "log_prob" else name))

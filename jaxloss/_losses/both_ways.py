@@ -4,55 +4,22 @@ One sweep sums `exp(z - shift)` along both axes, with the matches left out. Once
 are known, the two directions share their gradient's three matmuls.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._core import mesh
 from jaxloss._core.formula import Formula, Operand, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.options import Implementation
-from jaxloss._core.sparse_labels import Positives
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
+from jaxloss._losses.pairs import Call, Pairs
 from jaxloss._pipeline import arguments
-from jaxloss._pipeline.loss import compute
 
 _HEADROOM = 20.0  # The shift lies this far below the mean match, as the other logits do.
 _LEAST_SUM = 2.0**-90  # A smaller one may have lost terms to underflow.
-
-
-class Call(NamedTuple):
-    shards: mesh.Shards
-    implementation: Implementation
-    memory_limit: int
-    # JAX's settings. A rule may be traced after the user's `with` block has ended.
-    matmul_precision: Any
-    x64: bool
-
-    @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
-        with jax.default_matmul_precision(self.matmul_precision), jax.enable_x64(self.x64):
-            yield
-
-    def over_pairs(self, formula: Formula, pairs: "Pairs", bias: Any = None, **more: Any) -> Array:
-        logits = LinearLogits(pairs.images, pairs.texts.T, scale=pairs.scale, bias=bias)
-        options = {"implementation": self.implementation, "memory_limit": self.memory_limit}
-        labels = Positives(pairs.own[:, None])
-        return compute(
-            formula, options, logits=logits, labels=labels, ring_name=self.shards, **more
-        )
-
-
-class Pairs(NamedTuple):
-    own: Array  # Each pair's index in the global batch.
-    images: Array
-    texts: Array
-    scale: Array
 
 
 class _Softmaxes(NamedTuple):
@@ -70,14 +37,14 @@ def both_ways(call: Call, pairs: Pairs) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _both_ways(call: Call, pairs: Pairs) -> Array:
     loss, summed_misses = _at(call, pairs)
-    return loss(summed_misses(*pairs[1:]))
+    return loss(summed_misses(*pairs[:3]))
 
 
 @_both_ways.defjvp
 def _(call: Call, primals: tuple[Pairs], tangents: tuple[Pairs]) -> tuple[Array, Array]:
     with call.settings():
         loss, summed_misses = _at(call, primals[0])
-        misses, change = jax.jvp(summed_misses, primals[0][1:], tangents[0][1:])
+        misses, change = jax.jvp(summed_misses, primals[0][:3], tangents[0][:3])
         return loss(misses), change
 
 
@@ -91,17 +58,17 @@ def _at(call: Call, pairs: Pairs) -> tuple[Callable[[Array], Array], Callable[..
     at_match = jnp.expm1(rows.log_prob) + jnp.expm1(columns.log_prob)
 
     def halved_mean(terms: Array) -> Array:
-        return lax.pmean(terms.mean() / 2, call.shards)
+        return _mean(call, pairs, terms) / 2
 
     def loss(misses: Array) -> Array:
         correction = jnp.nan_to_num(misses + halved_mean(at_match), posinf=0.0)
         return lax.stop_gradient(correction) - halved_mean(rows.log_prob + columns.log_prob)
 
-    def summed_misses(*moving: Array) -> Array:
+    def summed_misses(images: Array, texts: Array, scale: Array) -> Array:
         known = {"of_row": rows.logsumexp[:, None], "of_column": columns.logsumexp[None]}
         known |= {"at_match": at_match[:, None]}
-        moved = Pairs(pairs.own, *moving)
-        return call.over_pairs(_MISSES, moved, reduction="batchmean", weights=0.5, **known)
+        moved = pairs._replace(images=images, texts=texts, scale=scale)
+        return call.mean_over_pairs(_MISSES, moved, None, weights=0.5, **known)
 
     return loss, summed_misses
 
@@ -109,13 +76,13 @@ def _at(call: Call, pairs: Pairs) -> tuple[Callable[[Array], Array], Callable[..
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _normalisers(call: Call, pairs: Pairs) -> list[_Softmaxes]:
     """From one sweep, unless one shift cannot serve every row and column."""
-    dtype = arguments.arithmetic_dtype(pairs[1:])
+    dtype = arguments.arithmetic_dtype(pairs[:3])
     scale = arguments.scalar("scale", pairs.scale).astype(dtype)
     matches = scale * (pairs.images.astype(dtype) * pairs.texts.astype(dtype)).sum(1)
-    shift = lax.pmean(matches.mean(), call.shards) - _HEADROOM
+    shift = _mean(call, pairs, matches) - _HEADROOM
 
     def total(weights: Array, bias: Array, unit: Array) -> Array:
-        others = call.over_pairs(_OTHERS, pairs, bias, reduction="sum", weights=weights[:, None])
+        others = call.sum_over_pairs(_OTHERS, pairs, bias, weights=weights[:, None])
         return others + lax.psum(unit.sum(), call.shards)
 
     # The slopes in each row's weight and in each column's bias are the two sums. Without
@@ -123,10 +90,13 @@ def _normalisers(call: Call, pairs: Pairs) -> list[_Softmaxes]:
     ones = jnp.ones_like(matches)
     *sums, devices = jax.grad(total, (0, 1, 2))(ones, -shift * ones, ones)
     sums = [slopes / devices for slopes in sums]
-    is_lost = _anywhere(~((jnp.minimum(*sums) > _LEAST_SUM) & (jnp.maximum(*sums) < jnp.inf)))
+    keep = True if pairs.ids is None else pairs.ids >= 0
+    is_sound = (jnp.minimum(*sums) > _LEAST_SUM) & (jnp.maximum(*sums) < jnp.inf)
+    is_lost = _anywhere(keep & ~is_sound)
 
     def from_sums() -> list[_Softmaxes]:
-        log_probs = (jax.nn.log_sigmoid((matches - shift) - jnp.log(others)) for others in sums)
+        odds = ((matches - shift) - jnp.log(jnp.where(keep, others, 1.0)) for others in sums)
+        log_probs = (jnp.where(keep, jax.nn.log_sigmoid(x), 0.0) for x in odds)
         return [_Softmaxes(log_prob, matches - log_prob) for log_prob in log_probs]
 
     is_lost = lax.pmax(is_lost.astype(jnp.int32), call.shards)
@@ -150,10 +120,13 @@ _anywhere.def_vmap(lambda size, is_mapped, flags: (_anywhere(flags), False))
 
 def _one_by_one(call: Call, pairs: Pairs) -> list[_Softmaxes]:
     def softmaxes(queries: Array, keys: Array) -> _Softmaxes:
-        keys = lax.all_gather(keys, call.shards, tiled=True)
+        keys, ids = lax.all_gather((keys, pairs.ids), call.shards, tiled=True)
         _, found = softmax_cross_entropy_with_integer_labels(
             LinearLogits(queries, keys.T, scale=pairs.scale),
-            pairs.own,
+            pairs.own if pairs.ids is None else jnp.where(pairs.ids >= 0, pairs.own, -1),
+            where=None if ids is None else ids[None] >= 0,
+            ignore_index=None if ids is None else -1,
+            class_ids=ids,
             reduction="mean",
             statistics=_Softmaxes._fields,  # type: ignore[arg-type]
             implementation=call.implementation,
@@ -162,6 +135,11 @@ def _one_by_one(call: Call, pairs: Pairs) -> list[_Softmaxes]:
         return _Softmaxes(**found)
 
     return [softmaxes(pairs.images, pairs.texts), softmaxes(pairs.texts, pairs.images)]
+
+
+def _mean(call: Call, pairs: Pairs, terms: Array) -> Array:
+    """A masked pair's term must be 0."""
+    return lax.psum(terms.sum(), call.shards) / call.unmasked(pairs).astype(terms.dtype)
 
 
 def _others(logits: Array, labels: Array) -> Array:

@@ -6,14 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core import mesh
-from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.options import MEMORY_LIMIT, AxisName, Implementation, Input, checks_keywords
-from jaxloss._core.sparse_labels import Positives
-from jaxloss._losses.both_ways import Call, Pairs, both_ways
+from jaxloss._losses.both_ways import both_ways
+from jaxloss._losses.pairs import prepared
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline import arguments
-from jaxloss._pipeline.loss import compute
 
 
 @checks_keywords
@@ -23,6 +20,8 @@ def siglip_loss(
     *,
     scale: Input,
     bias: Input,
+    where: Input | None = None,
+    ids: Input | None = None,
     axis_name: AxisName = None,
     implementation: Implementation = None,
     memory_limit: int = MEMORY_LIMIT,
@@ -38,6 +37,8 @@ def siglip_loss(
         text_embeddings: `[N, D]`. Row `i` is the only positive of image `i`.
         scale: A scalar.
         bias: A scalar.
+        where: `[N]`. A masked pair is neither a row nor a column, and does not count in `N`.
+        ids: `[N]` integers. The entries between two pairs with one id are dropped.
         axis_name: Inside `shard_map`, the mesh axis that the pairs are split over. The
             result is then the loss of the global batch, on every device.
 
@@ -48,15 +49,18 @@ def siglip_loss(
         >>> print(f"{jaxloss.siglip_loss(jnp.eye(4), jnp.eye(4), scale=10.0, bias=-5.0):.4f}")
         0.0269
     """
-    images, texts, own_text = _pairs(image_embeddings, text_embeddings, axis_name)
-    bias = arguments.scalar("bias", arguments.as_array("bias", bias))
-    return compute(
-        SIGMOID,
-        {"reduction": "batchmean", "implementation": implementation, "memory_limit": memory_limit},
-        logits=LinearLogits(images, texts.T, scale=scale, bias=bias),
-        labels=Positives(own_text[:, None]),
-        ring_name=axis_name,
+    call, pairs = prepared(
+        image_embeddings,
+        text_embeddings,
+        scale,
+        where,
+        ids,
+        axis_name,
+        implementation,
+        memory_limit,
     )
+    bias = arguments.scalar("bias", arguments.as_array("bias", bias))
+    return call.mean_over_pairs(SIGMOID, pairs, bias)
 
 
 @checks_keywords
@@ -65,6 +69,8 @@ def clip_loss(
     text_embeddings: Input,
     *,
     scale: Input,
+    where: Input | None = None,
+    ids: Input | None = None,
     axis_name: AxisName = None,
     implementation: Implementation = None,
     memory_limit: int = MEMORY_LIMIT,
@@ -78,6 +84,8 @@ def clip_loss(
         image_embeddings: `[N, D]`.
         text_embeddings: `[N, D]`. Row `i` is the only match of image `i`.
         scale: A scalar.
+        where: `[N]`. A masked pair is neither a row nor a column, and does not count in `N`.
+        ids: `[N]` integers. The entries between two pairs with one id are dropped.
         axis_name: Inside `shard_map`, the mesh axis that the pairs are split over. The
             result is then the loss of the global batch, on every device.
 
@@ -88,29 +96,19 @@ def clip_loss(
         >>> print(f"{jaxloss.clip_loss(jnp.eye(4), jnp.eye(4), scale=2.0):.4f}")
         0.3408
     """
-    images, texts, own = _pairs(image_embeddings, text_embeddings, axis_name)
-    scale = arguments.floats("scale", arguments.as_array("scale", scale))
-    if images.shape[0] == 0:
-        return jnp.array(jnp.nan, arguments.arithmetic_dtype([images, texts]))
-    if (split := jax.typeof(images).sharding).mesh.explicit_axes:
-        texts = jax.sharding.reshard(texts, split)  # The two directions' statistics must meet.
-    precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
-    call = Call(mesh.as_shards(axis_name), implementation, memory_limit, precision, x64)
-    return both_ways(call, Pairs(own, images, texts, scale))
-
-
-def _pairs(image_embeddings: Input, text_embeddings: Input, axis_name: AxisName) -> list[Array]:
-    """Both sets of embeddings, and the index of each pair in the global batch."""
-    given = {"image_embeddings": image_embeddings, "text_embeddings": text_embeddings}
-    images, texts = (arguments.floats(k, arguments.as_array(k, v)) for k, v in given.items())
-    if images.ndim != 2 or images.shape != texts.shape:
-        raise ValueError(
-            "image_embeddings and text_embeddings must both be [N, D], one row for each pair, "
-            f"but they have shapes {images.shape} and {texts.shape}."
-        )
-    shards, count = mesh.as_shards(axis_name), images.shape[0]
-    # Without `check_vma`, not even a device's own index is known to vary.
-    first = mesh.first_index(count, shards)
-    if not mesh.varying_axes(first) <= mesh.varying_axes(images) & mesh.varying_axes(texts):
-        raise mesh.not_split_error(axis_name, "the embeddings", "the pairs")
-    return [images, texts, first + jnp.arange(count, dtype=jnp.int32)]
+    call, pairs = prepared(
+        image_embeddings,
+        text_embeddings,
+        scale,
+        where,
+        ids,
+        axis_name,
+        implementation,
+        memory_limit,
+    )
+    if pairs.images.shape[0] == 0:
+        return jnp.array(jnp.nan, arguments.arithmetic_dtype([pairs.images, pairs.texts]))
+    if (split := jax.typeof(pairs.images).sharding).mesh.explicit_axes:
+        # The two directions' statistics must meet.
+        pairs = pairs._replace(texts=jax.sharding.reshard(pairs.texts, split))
+    return both_ways(call, pairs)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Unpack, get_args
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core.domains import NOT_NEGATIVE
+from jaxloss._core.domains import FINITE, NOT_NEGATIVE
 from jaxloss._core.formula import (
     Formula,
     Operand,
@@ -25,6 +25,7 @@ from jaxloss._core.formula import (
     unmasked,
 )
 from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.negatives import MARGIN
 from jaxloss._core.numerics import finite, lowest, power, surprise_per_miss, times
 from jaxloss._core.options import Axis, AxisName, Input, Options, Statistic, explains_options
 from jaxloss._core.softmax import Entropy, LogitGrad, Objective, Slopes, Softmax, Uniform, at_listed
@@ -49,6 +50,9 @@ def softmax_cross_entropy_with_integer_labels(
     label_smoothing: Input = 0.0,
     ignore_index: int | None = None,
     z_loss: Input = 0.0,
+    exclude: Input | None = None,
+    class_ids: Input | None = None,
+    margin: Input | None = None,
     statistics: Sequence[Statistic] | None = None,
     axis_name: AxisName = None,
     **options: Unpack[Options],
@@ -66,9 +70,14 @@ def softmax_cross_entropy_with_integer_labels(
             unmasked classes.
         ignore_index: Examples with this label are masked.
         z_loss: At least 0. Keeps the logits from drifting by pulling `logsumexp` to 0.
-        statistics: Names among `"log_prob"` (of the label), `"logsumexp"`, `"entropy"` and
-            `"prediction"` (the first argmax, int32). Each has one value for each example,
-            free of weights, smoothing and `z_loss`, and 0 where the example is masked. The
+        exclude: `[..., K]` class indices, padded with -1, that are masked for that example,
+            such as seen items. The label never is.
+        class_ids: `[C]` integers. Any other class with the label's id is masked.
+        margin: Finite; a scalar, or one for each example. It is taken off the label's logit.
+        statistics: Names among `"log_prob"` (of the label), `"logsumexp"`, `"entropy"`,
+            `"prediction"` (the first argmax) and `"rank"` (how many other classes score at
+            least as high as the label). Each has one value for each example, free of weights,
+            smoothing, `z_loss` and `margin`. A masked example gets 0, but a rank of C. The
             float ones are differentiable.
 
     Returns:
@@ -82,7 +91,16 @@ def softmax_cross_entropy_with_integer_labels(
         >>> print(f"{loss:.4f}")
         1.3863
     """
-    return compute(INTEGER, **locals())
+    given: dict[str, Any] = dict(locals())
+    if given.pop("margin") is None:
+        return compute(INTEGER, **given)
+    alone: dict[str, Any] = given | {"margin": margin, "statistics": None}
+    loss = compute(INTEGER, **alone)
+    if statistics is None:
+        return loss
+    # One softmax cannot hold both: a large margin would make the other underflow.
+    summed = options | {"reduction": "sum"}
+    return loss, compute(INTEGER, **given | {"options": summed})[1]
 
 
 class _Saved(NamedTuple):
@@ -134,6 +152,7 @@ def _forward(
         Entropy(0.0, excess_of(sums), sums["drop"]) if "entropy" in statistics else None,
         uniform,
         row.argmax(peak) if "prediction" in statistics else None,
+        row.rank(labels) if "rank" in statistics else None,
     )
     terms, slopes = objective(softmax, **options)
     return terms, _Saved(row, labels, logits, others, softmax, slopes)
@@ -169,7 +188,9 @@ def one_label_formula(objective: Objective, options: dict[str, Operand], **trait
 
 
 INTEGER = one_label_formula(
-    cross_entropy, WEIGHTS_AND_SMOOTHING | {"z_loss": Operand(Role.SCALAR, NOT_NEGATIVE, neutral=0)}
+    cross_entropy,
+    WEIGHTS_AND_SMOOTHING
+    | {"z_loss": Operand(Role.SCALAR, NOT_NEGATIVE, neutral=0), MARGIN: Operand(Role.TERM, FINITE)},
 )
 
 

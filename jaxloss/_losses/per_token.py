@@ -14,6 +14,7 @@ from jax import Array
 from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile, unmasked
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import log1p
+from jaxloss._core.operands import INTEGERS
 from jaxloss._core.options import (
     MEMORY_LIMIT,
     AxisName,
@@ -59,7 +60,8 @@ def token_loss(
         logits: `[..., C]`.
         labels: Class indices in [0, C), `[...]` or `[..., 1]`.
         per_token: Each a scalar, or an array of the terms' rank whose size-1 axes broadcast.
-        statistics: Names among `"log_prob"`, `"logsumexp"`, `"entropy"` and `"prediction"`.
+        statistics: Names among `"log_prob"`, `"logsumexp"`, `"entropy"`, `"prediction"` and
+            `"rank"`.
         ignore_index: Tokens with this label are masked.
 
     Returns:
@@ -88,7 +90,7 @@ def token_loss(
         return jax.ShapeDtypeStruct((), dtype if is_float else jax.dtypes.canonicalize_dtype(kind))
 
     with jax.enable_x64(dtype == "float64"):
-        stats = {name: scalar(jnp.int32 if name == "prediction" else dtype) for name in names}
+        stats = {name: scalar(jnp.int32 if name in INTEGERS else dtype) for name in names}
         types = stats, *(scalar(array.dtype) for array in arrays.values())
         traced = jax.make_jaxpr(objective)(*types)
         if [type_.shape for type_ in traced.out_avals] != [()]:
@@ -130,7 +132,7 @@ def _token_formula(
     # A statistic that is only logged must not cost the backward pass anything.
     read = {id(v) for equation in jaxpr.eqns for v in equation.invars} | {id(jaxpr.outvars[0])}
     inputs = zip(stats, jaxpr.invars[count:], strict=False)
-    floats = [name for name, variable in inputs if id(variable) in read and name != "prediction"]
+    floats = [name for name, variable in inputs if id(variable) in read and name not in INTEGERS]
     names = [*constants, *stats, *per_token]
 
     def of_one_token(*inputs: Array) -> Array:

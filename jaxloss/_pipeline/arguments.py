@@ -14,7 +14,7 @@ from jax import Array
 from jaxloss._core.formula import Formula, Role, Term
 from jaxloss._core.job import Hints
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.operands import MATRICES, Part
+from jaxloss._core.operands import MATRICES, Key, Part
 from jaxloss._core.options import MEMORY_LIMIT, Reduction
 from jaxloss._core.sparse_labels import Positives, SparseLabels
 from jaxloss._pipeline.internals import is_fusable, is_transposed
@@ -62,10 +62,11 @@ def sort(
                 settings.append((name, int(value)))
             elif value != operand.neutral:
                 arrays[name] = float(value)
+        elif name == Key.CLASS_IDS and value is not None:
+            arrays[name] = as_ids(name, value)
         elif value is not None or (operand and operand.role not in (Role.CLASS, Role.SCALAR)):
-            arrays[name] = converted(
-                name, value, bool(operand and operand.role in (Role.EXAMPLE, Role.LISTED))
-            )
+            is_index = bool(operand and operand.role in (Role.EXAMPLE, Role.LISTED))
+            arrays[name] = converted(name, value, is_index or name == Key.EXCLUDE)
     predictions = arrays[formula.predictions]
     is_tied = isinstance(predictions, LinearLogits) and is_transposed(predictions.kernel)
     hints = Hints(is_fusable(predictions), is_tied)
@@ -157,6 +158,17 @@ def as_array(name: str, value: Any, holds_indices: bool = False) -> Any:
             return array.astype(np.float64).clip(_INT32.min, _INT32.max).astype(np.int32)
         return np.where(is_whole | (np.float32(array) % 1 != 0), array, np.nan)
     return array.astype(np.float32) if array.dtype.kind in "iu" else array
+
+
+def as_ids(name: str, value: Any) -> Any:
+    """Integers that only have to stay equal or unequal. JAX would cut 64-bit hashes short."""
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    if on_host and (given := np.asarray(value)).dtype.kind in "iu":
+        value = np.unique(given, return_inverse=True)[1].astype(np.int32)
+    ids = as_array(name, value)
+    if not jnp.issubdtype(jnp.result_type(ids), jnp.integer):
+        raise TypeError(f"{name} must be integers, but has dtype {jnp.result_type(ids)}.")
+    return ids
 
 
 def real(name: str, value: Any) -> Array:

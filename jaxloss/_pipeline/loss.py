@@ -14,9 +14,9 @@ from jax.interpreters import ad
 from jaxloss._backends import head
 from jaxloss._core.formula import Formula
 from jaxloss._core.job import Job
-from jaxloss._core.mesh import sum_to
+from jaxloss._core.mesh import sum_to, whole_size
 from jaxloss._core.numerics import times
-from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Wanted, linear_sides
+from jaxloss._core.operands import COTANGENT_OF, LISTS, Key, Operands, Wanted, linear_sides
 from jaxloss._pipeline import arguments, reduction, shapes, sharding, validity
 from jaxloss._pipeline.arguments import Request
 from jaxloss._pipeline.forward_mode import with_forward_mode
@@ -51,14 +51,28 @@ def _jaxloss(request: Request, arrays: dict[str, Any]) -> tuple[Any, validity.Fi
         loss = partial(with_forward_mode, partial(_with_rule, job, layout))
         is_layer = linear_sides(operands) and not layout.ring  # `vmap` may name a ring's axis.
         values = vmap_first(loss, job, operands) if is_layer else loss(operands)
-        return values[Key.LOSS], {name: values[name] for name in job.statistics}, findings
+        statistics = {name: values[name] for name in job.statistics}
+        return values[Key.LOSS], _without_false_hits(job, operands, statistics), findings
 
     loss, statistics, findings = sharding.on_each_shard(on_one_device, request, job, operands)
     result: Any = loss.squeeze(job.sum_axes)
     if "statistics" in dict(job.settings):
-        single = {k: v.squeeze(job.class_axis) for k, v in statistics.items() if k != "log_probs"}
+        single = {k: v.squeeze(job.class_axis) for k, v in statistics.items() if k not in LISTS}
         result = result, statistics | single
     return result, findings, validity.any_invalid(findings)
+
+
+def _without_false_hits(job: Job, operands: Operands, statistics: Operands) -> Operands:
+    """A masked example's statistics are 0, but for those where that would be a good result."""
+    if not statistics.keys() & {"rank", "top_values"}:
+        return statistics
+    classes = whole_size(job.shape(operands)[job.class_axis], job.class_shards)
+    keep = operands.get(Key.WHERE, True)
+    counts = keep & job.with_valid_labels(operands, classes).get(Key.VALID, True)
+    if "rank" in statistics:
+        return statistics | {"rank": jnp.where(counts, statistics["rank"], classes)}
+    values = jnp.where(keep, statistics["top_values"], -jnp.inf)
+    return {"top_values": values, "top_indices": jnp.where(counts, statistics["top_indices"], -1)}
 
 
 class _Residuals(NamedTuple):

@@ -17,7 +17,9 @@ from jaxloss._core.job import Job
 from jaxloss._core.layer_shapes import SMALL_PARTS, Varies, require_variation
 from jaxloss._core.linear_logits import HIGHEST_CAP, LinearLogits, addends, require_addend
 from jaxloss._core.mesh import as_shards, whole_size
+from jaxloss._core.negatives import compact
 from jaxloss._core.operands import (
+    HIDING,
     Key,
     Operands,
     Part,
@@ -45,6 +47,10 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
             operands[name] = view.with_rank(scalar(name, value))
         elif name == Key.WHERE:
             operands |= view.mask(real(name, value))
+        elif name == Key.EXCLUDE:
+            operands[name] = _with_a_slot(view.listed(name, value))
+        elif name == Key.CLASS_IDS:
+            operands[name] = view.per_class(name, _in_32_bits(value, request.axis_name))
         elif operand is None or operand.role is Role.TERM:
             operands[name] = view.per_term(name, real(name, value))
         elif operand.role is Role.LOGITS and isinstance(value, LinearLogits):
@@ -75,7 +81,7 @@ def prepare(request: Request, arrays: dict[str, Any]) -> tuple[Job, Operands]:
         )
 
     # Masks and indices that came as floats have no say in the precision.
-    exact: set[str] = {Key.WHERE, Key.CLASS_MASK, Key.INDICES}
+    exact: set[str] = {Key.WHERE, Key.CLASS_MASK, Key.INDICES, *HIDING}
     exact |= {k for k, v in formula.operands.items() if v.role in (Role.EXAMPLE, Role.LISTED)}
     dtype = arithmetic_dtype(v for k, v in operands.items() if k not in exact | {"normalizer"})
     for name, value in operands.items():
@@ -219,6 +225,8 @@ class _View:
 
     def listed(self, name: str, value: Any, hint: str = "") -> Array:
         indices = _indices(name, value, hint)
+        if self.class_axes not in ((), (-1,)):
+            raise ValueError(f"{name} needs the classes on the last axis.")
         if indices.shape[:-1] != self.shape[:-1] or indices.ndim == 0 or indices.dtype == jnp.bool_:
             raise ValueError(
                 f"{name} must be integers of shape "
@@ -293,6 +301,12 @@ def _indices(name: str, value: Any, hint: str) -> Array:
             f"hold class indices. {hint}"
         )
     return array
+
+
+def _in_32_bits(ids: Array, axis_name: Any) -> Array:
+    if ids.itemsize <= 4:  # Wrapping keeps them apart.
+        return ids.astype(jnp.int32)
+    return compact(ids.ravel(), as_shards(axis_name)).reshape(ids.shape)
 
 
 def _with_a_slot(listed: Array) -> Array:

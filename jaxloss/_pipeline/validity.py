@@ -56,12 +56,12 @@ def screen(
     if Key.CLASS_MASK in operands:
         narrow(Key.WHERE, any_class(operands[Key.CLASS_MASK]))
 
-    lists = [name for name in operands if name == Key.INDICES or job.role(name) is Role.LISTED]
-    for name in lists + [name for name in operands if job.role(name) is Role.EXAMPLE]:
+    lists = [k for k in operands if k in (Key.INDICES, Key.EXCLUDE) or job.role(k) is Role.LISTED]
+    for name in [name for name in operands if job.role(name) is Role.EXAMPLE] + lists:
         classes = mesh.whole_size(job.shape(operands)[axis], class_shards)
         given = _saturated(lax.stop_gradient(operands[name]))
         operands[name] = given.astype(jnp.int32)
-        if ignore_index is not None:
+        if ignore_index is not None and name not in lists:
             narrow(Key.WHERE, given != min(max(int(ignore_index), _INT32.min), _INT32.max))
         keep = operands[Key.WHERE].any(axis, keepdims=True) if Key.WHERE in operands else True
         title, indices = _index_domain(job, name, classes, name in lists)
@@ -74,6 +74,13 @@ def screen(
             counts = mesh.pick(operands[Key.CLASS_MASK], operands[name], axis, class_shards)
             findings[_ON_A_MASKED_CLASS] = _find(valid & ~counts & keep, given)
             narrow(Key.VALID, counts)
+
+    if Key.EXCLUDE in operands and "labels" in operands:
+        is_label = operands[Key.EXCLUDE] == operands["labels"]
+        operands[Key.EXCLUDE] = jnp.where(is_label, -1, operands[Key.EXCLUDE])
+    if Key.CLASS_IDS in operands:
+        ids = operands[Key.CLASS_IDS]
+        operands[Key.LABEL_IDS] = mesh.pick(ids, operands["labels"], axis, class_shards)
 
     if Key.VALUES in operands:
         values, used = operands[Key.VALUES].astype(job.dtype), operands[Key.INDICES] >= 0
@@ -93,6 +100,15 @@ def screen(
                 invalid = _lacks_mass(value, keep, axis, class_shards)
             findings[domain.message(name.rpartition(".")[2])] = _find(invalid, value)
     return operands, findings
+
+
+def checked_mask(mask: Array) -> tuple[Array, Array]:
+    """For a mask that is used before `screen` sees it: what it keeps, and where it is valid."""
+    mask = lax.stop_gradient(mask).astype(jnp.float32)
+    valid = _MASK.contains(mask)
+    if not isinstance(mask, jax.core.Tracer):
+        report({_MASK.message("where"): _find(~valid, mask)})
+    return mask != 0, valid
 
 
 def _any_like(keep: Any, value: Array) -> Any:

@@ -39,7 +39,8 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
-    if target.platform and _fits_xla_engine(job, operands, wanted):
+    # XLA rounds the label's logit as it does the others only within one matmul.
+    if target.platform and _fits_xla_engine(job, operands, wanted) and "rank" not in job.statistics:
         dtype = problem.stored_dtype(job, operands, problem.has_tensor_float(target))
         if plan.suits_xla_engine(problem.engine_problem(job, operands, wanted, target, dtype)):
             engine = partial(XlaEngine, job, dtype=dtype, target=target)

@@ -61,7 +61,7 @@ def logits_gradient(
     gamma, is_apart = dz.gamma, stored is not None and stored.cap_slopes is not None
     if is_apart and gamma is not None:
         entries, gamma = entries - times(gamma, at(class_weights, local)), None
-    entries = jnp.where(is_used, entries * vectors.cap_slope(logits), 0.0)
+    entries = jnp.where(is_used, entries * vectors.cap_slope(logits + listed.margin), 0.0)
     if dz.beta is not None or is_apart:
         found = Factored(keep.astype(entries.dtype), local, entries, applied=dz)
         return found._replace(class_weights=class_weights if is_apart else None), gamma

@@ -28,6 +28,7 @@ _MAX_RISE = 40.0
 class Inputs(NamedTuple):
     shift: Array
     class_weights: Array | None  # Only for smoothing.
+    of_label: Array | None = None  # Only for the rank.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +41,16 @@ class Exponentials:
     smooths: bool
     # Whether that slope is stored apart, because the backward pass needs each on its own.
     stores_cap_slopes: bool
+    ranks: bool
+    has_margin: bool
 
     @property
     def sums(self) -> Sums:
         floats = self.dtype if self.has_entropy else None
         prediction = np.dtype(np.int32) if self.predicts else None
         gap = self.dtype if self.smooths else None
-        return Sums(self.dtype, self.dtype, prediction, floats, floats, gap)
+        rivals = self.dtype if self.ranks else None
+        return Sums(self.dtype, self.dtype, prediction, floats, floats, gap, rivals=rivals)
 
     def __call__(self, tile: Tile) -> tuple[Stored, Sums]:
         def unmasked(values: Array, otherwise: float) -> Array:
@@ -54,9 +58,15 @@ class Exponentials:
             return values if mask is None else jnp.where(mask, values, otherwise)
 
         inputs: Inputs = tile.vectors.own
-        logits = _logits(tile.vectors, tile.products, tile.tanh)
+        logits = logits_of(tile.vectors, tile.products, tile.tanh)
         counted, gap = unmasked(logits, -jnp.inf), None
-        others = jnp.where(tile.hits, 0.0, jnp.exp(counted - inputs.shift))
+        if self.has_margin:  # The label's own logit must not count as the peak.
+            others = jnp.exp((counted := jnp.where(tile.hits, -jnp.inf, counted)) - inputs.shift)
+        else:
+            others = jnp.where(tile.hits, 0.0, jnp.exp(counted - inputs.shift))
+        rivals = None
+        if inputs.of_label is not None:
+            rivals = unmasked(jnp.where((logits >= inputs.of_label) & ~tile.hits, 1.0, 0.0), 0.0)
         if self.smooths:
             gap, weights = inputs.shift - logits, inputs.class_weights
             gap = unmasked(gap if weights is None else times(weights, gap), 0.0)
@@ -65,10 +75,12 @@ class Exponentials:
             stored = Stored(others, jnp.broadcast_to(slope, others.shape))
         else:
             stored = Stored(others * slope)
-        return stored, Sums(total=others, peak=counted, gap=gap)
+        return stored, Sums(total=others, peak=counted, gap=gap, rivals=rivals)
 
 
-def _logits(vectors: Vectors, products: Array, tanh: Callable[[Array], Array] = jnp.tanh) -> Array:
+def logits_of(
+    vectors: Vectors, products: Array, tanh: Callable[[Array], Array] = jnp.tanh
+) -> Array:
     """The highest number stands for infinity. Unless a factor follows it, the bias shows that."""
     logits = vectors.logits(products, tanh)
     return logits if vectors.outer is None else jnp.minimum(logits, -lowest(logits.dtype))
@@ -81,13 +93,14 @@ class Listed(NamedTuple):
     columns: Array  # Among all the classes, or -1. It and `logits` are the same on all devices.
     logits: Array  # -inf for padding.
     shards: mesh.Shards
+    margin: Array | float = 0.0  # Taken off `logits` already.
 
     def everywhere(self, values: Array) -> Array:
         """What each class's own device has for it, and 0 for padding."""
         return lax.psum(jnp.where(self.local >= 0, values, jnp.zeros_like(values)), self.shards)
 
 
-def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
+def listed_classes(layer: BlockedLayer, block: Block, margin: Array | None) -> Listed:
     """`block.indices` count from this device's first class."""
     shards, dtype, local = layer.job.class_shards, layer.job.dtype, block.indices
     block = layer.engine.rounded(block)  # So that a rounding which all logits share cancels.
@@ -108,7 +121,9 @@ def listed_classes(layer: BlockedLayer, block: Block) -> Listed:
     vectors = block.vectors._replace(own=None)
     vectors = jax.tree.map(lambda v: at(v, local) if v.shape[1] > 1 else v, vectors)
     columns = listed.everywhere(local + mesh.first_index(layer.classes, shards) + 1) - 1
-    logits = jnp.where(columns >= 0, listed.everywhere(_logits(vectors, products)), -jnp.inf)
+    logits = jnp.where(columns >= 0, listed.everywhere(logits_of(vectors, products)), -jnp.inf)
+    if margin is not None:
+        listed, logits = listed._replace(margin=margin), logits - margin
     # Computed anew and rounded differently, the anchor's logit would not cancel its shift.
     return listed._replace(columns=columns, logits=lax.optimization_barrier(logits))
 
@@ -153,13 +168,14 @@ def sweep(
     return Forward(shift, sums.of_rows(swept.sums, layer.classes, shards), swept.stored)
 
 
-def summaries(forward: Forward, listed: Listed, uniform: Uniform | None) -> Softmax:
+def summaries(forward: Forward, listed: Listed, uniform: Uniform | None, classes: int) -> Softmax:
     """With class weights of 1."""
     totals, highest = forward.sums, -lowest(forward.shift.dtype)
     # The highest number stands for an infinite logit, because the sweep has no time for inf - inf.
     is_infinite, t = forward.shift == highest, listed.logits - forward.shift
     t = jnp.where(is_infinite & (t < 0), -jnp.inf, t)
     anchor = t.max(1, keepdims=True)
+    is_lost = jnp.isnan(totals.total) | jnp.isnan(anchor)
     return Softmax(
         jnp.where(is_infinite, jnp.inf, forward.shift),
         t,
@@ -169,6 +185,7 @@ def summaries(forward: Forward, listed: Listed, uniform: Uniform | None) -> Soft
         None if totals.drop is None else _entropy(totals, totals.peak - forward.shift, anchor),
         uniform,
         totals.prediction,
+        None if totals.rivals is None else jnp.where(is_lost, classes, totals.rivals),
     )
 
 

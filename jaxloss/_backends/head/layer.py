@@ -12,6 +12,7 @@ from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.types import Block, Engine, Gradients, Vectors, is_per_class
 from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.negatives import Hidden
 from jaxloss._core.numerics import padded
 from jaxloss._core.operands import Key, Operands, Part, Wanted, layer_parts
 
@@ -86,6 +87,15 @@ class BlockedLayer:
     def per_class(self, vector: Array) -> Array:
         """`[1, C]` or `[1, 1]`, as a row in whole tiles."""
         return padded(jnp.broadcast_to(vector, (1, self.classes)), 1, self.plan.width)
+
+    def in_whole_tiles(self, rows: Rows, hidden: Hidden) -> Hidden:
+        excluded, class_ids, label_ids = hidden
+        if excluded is not None:
+            is_here = (excluded >= 0) & (excluded < self.classes)
+            excluded = rows.masked(jnp.where(is_here, excluded, -1), -1)
+        if class_ids is not None:
+            class_ids, label_ids = self.per_class(class_ids), rows.masked(label_ids)
+        return Hidden(excluded, class_ids, label_ids)
 
     def asked(self, totals: Totals) -> Gradients:
         features = self.job.dtype if totals.results.keys() & {FEATURES, SCALE} else None

@@ -15,6 +15,7 @@ from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
 from jaxloss._core.operands import (
+    HIDING,
     MATRICES,
     Key,
     Operands,
@@ -53,6 +54,8 @@ def unsupported(job: Job, operands: Operands) -> str | None:
         or (job.by_row and not job.formula.objective)
     ):
         return "labels other than class indices, Positives or SparseLabels"
+    if "label_smoothing" in operands and operands.keys() & set(HIDING):
+        return "label smoothing with exclude or class_ids"
     spans = {
         k: set(axes_of(k, v)) - {None} for k, v in operands.items() if k not in (KERNEL, Key.KEPT)
     }
@@ -70,8 +73,8 @@ def unsupported_on_tensor_cores(job: Job, operands: Operands) -> str | None:
     obstacle, kernel, features = unsupported_layer(operands), operands[KERNEL], operands[FEATURES]
     if not (obstacle and job.by_row) or features.dtype != jnp.bfloat16:
         return obstacle
-    if "label_smoothing" in operands:
-        return f"label smoothing with {obstacle}"
+    if "rank" in job.statistics or operands.keys() & {"label_smoothing", *HIDING}:
+        return f"label smoothing, exclude, class_ids or the rank with {obstacle}"
     if not (kernel.dtype == jnp.bfloat16 or is_quantised(kernel)):
         return obstacle
     per_class = [k for k, v in operands.items() if part_of(k) is Part.SCALE and v.shape[-1] > 1]

@@ -20,7 +20,7 @@ from jaxloss._backends.head import storing
 from jaxloss._backends.head.float16 import CEILING, Scaled, in_units, scaled, unit_for
 from jaxloss._backends.head.second_look import SecondLook
 from jaxloss._backends.head.storing import Storing
-from jaxloss._backends.head.types import Block, Epilogue, Factored, Gradients, Stored, Swept
+from jaxloss._backends.head.types import Block, Engine, Epilogue, Factored, Gradients, Stored, Swept
 from jaxloss._core.numerics import padded
 from jaxloss._core.softmax import LogitGrad, required
 
@@ -31,7 +31,7 @@ class _Matrices(NamedTuple):
 
 
 @dataclasses.dataclass
-class Scaling:
+class Scaling(Engine):
     engine: Storing
     # Whether the gradients have float32's range, so that an underflow would show in them.
     is_exacting: bool
@@ -49,6 +49,9 @@ class Scaling:
         scale = units if vectors.scale is None else in_units(vectors.scale, units)
         vectors = vectors._replace(scale=scale)
         return block._replace(features=features, matrix=matrix.values, vectors=vectors)
+
+    def of_width(self, width: int) -> Engine:
+        return self.engine.of_width(width)
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None

@@ -19,6 +19,7 @@ from jaxloss._backends.head.float16 import in_units, scaled
 from jaxloss._backends.head.forward import columns_of
 from jaxloss._backends.head.storing import Storing
 from jaxloss._backends.head.types import Block, Epilogue, Factored, Tile
+from jaxloss._core.negatives import Hidden
 
 _FAINT = 2.0**-12  # float16 rounds a small value by up to 2⁻²⁵.
 _WITNESSES = 128  # Each channel is a projection of the column, so a few can tell its size.
@@ -96,8 +97,11 @@ class SecondLook:
         block, dz = self.rounded, self.dz
         products = _multiply("bd,cd->bc", own_rows(block.features), columns)
         mask, vectors = jax.tree.map(own, (block.class_mask, block.vectors))
-        tile = Tile(products, is_listed(block.indices).any(1), mask, vectors, jnp.tanh)
-        stored, _ = self.epilogue(tile)
+        hits = is_listed(block.indices).any(1)
+        if hidden := block.hidden:
+            is_excluded = None if hidden.excluded is None else is_listed(hidden.excluded).any(1)
+            mask = Hidden(None, *jax.tree.map(own, hidden[1:])).mask(mask, hits, is_excluded)
+        stored, _ = self.epilogue(Tile(products, hits, mask, vectors, jnp.tanh))
         values = storing.applied(stored, *jax.tree.map(own, (dz.applied, dz.class_weights)))
         if dz.indices is not None and dz.entries is not None:
             entries = jnp.where(is_listed(dz.indices), own_rows(dz.entries)[..., None], 0.0)

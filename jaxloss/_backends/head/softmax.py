@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.head import backward, forward, kept
+from jaxloss._backends.head import backward, forward, kept, ranking
 from jaxloss._backends.head.blocks import Rows
 from jaxloss._backends.head.forward import Exponentials, Forward, Listed
 from jaxloss._backends.head.layer import BIAS, OUTER, SOFTCAP, BlockedLayer, Totals
@@ -15,9 +15,10 @@ from jaxloss._backends.head.smoothing import Smoothing
 from jaxloss._backends.head.types import Block, Engine, Gradients, Head
 from jaxloss._core import mesh
 from jaxloss._core.job import Job
+from jaxloss._core.negatives import MARGIN, Hidden
 from jaxloss._core.numerics import lowest, poison, times
-from jaxloss._core.operands import Key, Operands, Wanted, part_of
-from jaxloss._core.softmax import Slopes, Softmax, required
+from jaxloss._core.operands import INTEGERS, Key, Operands, Wanted, part_of
+from jaxloss._core.softmax import LogitGrad, Slopes, Softmax, at_listed, required
 
 
 def epilogue_of(job: Job, operands: Operands, has_gradient: bool) -> tuple[Exponentials, bool]:
@@ -29,7 +30,8 @@ def epilogue_of(job: Job, operands: Operands, has_gradient: bool) -> tuple[Expon
     has_beta = has_gradient and (has_entropy if job.kept else has_beta)
     apart = has_gradient and (SOFTCAP in operands or OUTER in operands) and (smooths or has_beta)
     predicts = has_beta or "prediction" in job.statistics
-    return Exponentials(job.dtype, predicts, has_entropy, smooths, apart), has_beta or apart
+    traits = predicts, has_entropy, smooths, apart, "rank" in job.statistics, MARGIN in operands
+    return Exponentials(job.dtype, *traits), has_beta or apart
 
 
 def evaluate(engine: Engine, plan: Plan, job: Job, operands: Operands, wanted: Wanted) -> Operands:
@@ -58,6 +60,7 @@ class _Run:
         self.layer, self.has_gradient = layer, any(map(part_of, wanted))
         self.epilogue, _ = epilogue_of(job, operands, self.has_gradient or bool(job.kept))
         self._differentiated = [name for name in wanted if name in operands and not part_of(name)]
+        self._differentiated = [name for name in self._differentiated if name != MARGIN]
         weights = jnp.reshape(operands.get("class_weights", 1), (1, -1)).astype(job.dtype)
         mask = layer.per_class(jnp.ones((), bool)) if layer.class_mask is None else layer.class_mask
         self._class_weights = jnp.where(mask, layer.per_class(weights), 0.0)
@@ -75,8 +78,16 @@ class _Run:
         layer, asked = self.layer, self.layer.asked(totals)
         small, block, listed = self._block(rows)
         swept = swept or forward.sweep(layer, self.epilogue, block, asked, rows.keep)
-        uniform = self.smoothing.summary(swept.sums.gap) if self.smoothing else None
-        softmax = forward.summaries(swept, listed, uniform)
+        uniform = None
+        if self.smoothing:  # The sweep took the label's logit without its margin.
+            lost = (
+                times(jnp.asarray(listed.margin), self._weight_of(listed))
+                if MARGIN in small
+                else 0.0
+            )
+            uniform = self.smoothing.summary(swept.sums.gap + lost)
+        classes = mesh.whole_size(layer.classes, self.job.class_shards)
+        softmax = forward.summaries(swept, listed, uniform, classes)
         results, slopes = self._loss(rows, small, listed, softmax)
         if not self.has_gradient:
             return layer.added(rows, totals, block, results, Gradients())
@@ -100,7 +111,10 @@ class _Run:
         # Sparse labels already count from this device's first class.
         first = 0 if Key.INDICES in small else mesh.first_index(layer.classes, shards)
         block = layer.block(rows, small, Head.of(self.job, small).indices - first, None)
-        listed = forward.listed_classes(layer, block)
+        if hidden := Hidden.of(small, first):
+            block = block._replace(hidden=layer.in_whole_tiles(rows, hidden))
+        margin = small[MARGIN].astype(self.job.dtype) if MARGIN in small else None
+        listed = forward.listed_classes(layer, block, margin)
         anchor = lax.argmax(listed.logits, 1, jnp.int32)[:, None]
         at_anchor = partial(jnp.take_along_axis, indices=anchor, axis=1, mode="clip")
         # The highest shift makes a masked example store zeros.
@@ -108,7 +122,8 @@ class _Run:
         weights = None
         if self.smoothing and "class_weights" in small:  # Their mean shows an infinite one.
             weights = jnp.minimum(self._class_weights, highest)
-        vectors = block.vectors._replace(own=forward.Inputs(shift, weights))
+        of_label = ranking.labels_logits(layer, block, listed) if self.epilogue.ranks else None
+        vectors = block.vectors._replace(own=forward.Inputs(shift, weights, of_label))
         return small, block._replace(indices=at_anchor(listed.local), vectors=vectors), listed
 
     def _loss(
@@ -129,9 +144,17 @@ class _Run:
         for name in self.job.statistics:
             value = softmax.statistic(name)
             value = jnp.where(head.indices >= 0, value, 0.0) if name == "log_probs" else value
-            results[name] = value if name == "prediction" else value * validity
+            results[name] = value if name in INTEGERS else value * validity
         cotangent = cotangent if head.weights is None else cotangent * head.weights
-        return results, slopes.pulled_back(cotangent, **head.of_statistics)
+        slopes = slopes.pulled_back(cotangent, **head.of_statistics)
+        if head.margin is not None:
+            gamma = LogitGrad.of(softmax, slopes, 0.0).gamma
+            spread = 0.0 if gamma is None else times(gamma, self._weight_of(listed))
+            results[MARGIN] = spread - at_listed(softmax, slopes)
+        return results, slopes
+
+    def _weight_of(self, listed: Listed) -> Array:
+        return listed.everywhere(forward.at(self._class_weights, listed.local))
 
     def _objective(self, small: Operands, listed: Listed, softmax: Softmax) -> tuple[Array, Slopes]:
         head = Head.of(self.job, small)

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxloss._backends.head.float16 import Scaled
 from jaxloss._backends.head.plan import Plan
-from jaxloss._backends.head.types import Block, Epilogue, Factored, Gradients, Stored, Swept
+from jaxloss._backends.head.types import Block, Engine, Epilogue, Factored, Gradients, Stored, Swept
 from jaxloss._core.numerics import times
 from jaxloss._core.softmax import LogitGrad, required
 
@@ -23,22 +23,14 @@ class Matmuls(Protocol):
         """`left.T @ values`, in the dtype `result` or added to the array `result`."""
 
 
-class Storing:
+class Storing(Engine):
     """An `Engine` that has `Matmuls`."""
 
     plan: Plan
     dtype: np.dtype  # Of what it stores. In float16, each of the `Stored` is `Scaled`.
 
-    def matrix(self, kernel: Array) -> Array:
-        raise NotImplementedError
-
     def rounded(self, block: Block) -> Block:
         return block
-
-    def sweep(
-        self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
-    ) -> Swept:
-        raise NotImplementedError
 
     def of_depth(self, depth: int) -> Matmuls:
         """For an adapter, if it takes one."""

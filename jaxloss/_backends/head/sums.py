@@ -7,6 +7,7 @@
     drop        of E (peak - z)
     gap         of -w (z - shift), for label smoothing
     slope       of the stored values, for the gradient of a scalar bias
+    rivals      how many classes besides the label score at least as high
 
 About any other point than the peak, a small entropy is the difference of two large numbers. So
 each part takes `below` and `drop` about its own peak, and moves to the higher one in a merge.
@@ -65,6 +66,8 @@ def of_rows(parts: Sums, classes: int, shards: mesh.Shards) -> Sums:
     parts = jax.tree.map(lambda part: part[..., None], parts)
     if parts.peak is None:
         return jax.tree.map(lambda part: part.sum(0), parts)
+    if parts.rivals is not None:
+        parts = parts._replace(rivals=parts.rivals.astype(jnp.int32))
     peak = lax.pmax(parts.peak.max(0), shards)
     found = jax.tree.map(lambda part: lax.psum(part.sum(0), shards), _about(peak[None], parts))
     if parts.prediction is not None:

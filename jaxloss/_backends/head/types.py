@@ -10,7 +10,8 @@ from jax import Array
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import cap_slope, finish
-from jaxloss._core.operands import COTANGENT_OF, Key, part_of
+from jaxloss._core.negatives import MARGIN, Hidden
+from jaxloss._core.operands import COTANGENT_OF, HIDING, Key, part_of
 from jaxloss._core.softmax import LogitGrad
 
 
@@ -27,6 +28,7 @@ class Head(NamedTuple):
     where: Array | None = None
     valid: Array | None = None
     weights: Array | None = None
+    margin: Array | None = None
 
     @classmethod
     def of(cls, job: Job, operands: Mapping[str, Array]) -> Self:
@@ -38,9 +40,9 @@ class Head(NamedTuple):
                 fields["values"] = value
             elif name in COTANGENT_OF:
                 fields["of_statistics"][COTANGENT_OF[name]] = value
-            elif job.role(name) and name != "class_weights":
+            elif job.role(name) and not (job.by_row and name in ("class_weights", MARGIN)):
                 fields["options"][name] = value
-            elif not (part_of(name) or name == Key.KEPT):
+            elif not (part_of(name) or name in (Key.KEPT, *HIDING)):
                 fields[name] = value
         return cls(**fields)
 
@@ -81,6 +83,7 @@ class Block(NamedTuple):
     class_mask: Array | None
     vectors: Vectors
     adapter: Factors | None = None  # Their product adds to that of the first two.
+    hidden: Hidden | None = None
 
 
 class Sums(NamedTuple):
@@ -93,6 +96,7 @@ class Sums(NamedTuple):
     drop: Any = None
     gap: Any = None
     slope: Any = None
+    rivals: Any = None
 
 
 class Stored(NamedTuple):
@@ -163,6 +167,10 @@ class Engine(Protocol):
 
     def rounded(self, block: Block) -> Block:
         """With the two arrays that its sweep multiplies, and the scale that goes with them."""
+
+    def of_width(self, width: int) -> "Engine":
+        """One that sweeps so many classes of a `rounded` block."""
+        raise TypeError("Only the tensor cores take the rank, and not of a quantised kernel.")
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None

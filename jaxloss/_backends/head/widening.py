@@ -30,7 +30,7 @@ from jaxloss._core.numerics import padded
 
 
 @dataclasses.dataclass
-class Widening:
+class Widening(Engine):
     """Each of its `Stored` is a list, with an array for each piece."""
 
     plan: Plan

@@ -20,6 +20,7 @@ from jaxloss._backends.head.types import Block, Epilogue, Gradients, Sums, Swept
 from jaxloss._core.backend import Target
 from jaxloss._core.job import Job
 from jaxloss._core.mesh import varying, varying_axes
+from jaxloss._core.negatives import Hidden
 from jaxloss._core.numerics import ceil_div, padded
 
 
@@ -65,6 +66,10 @@ class XlaEngine(Storing):
             products = self._contract(f"bd,{self._axes}->bc", block.features, block, start, size)
             hits = block.indices - start == jnp.arange(size, dtype=jnp.int32)[None]
             class_mask, vectors = jax.tree.map(own, (block.class_mask, block.vectors))
+            if hidden := block.hidden:
+                excluded = None if hidden.excluded is None else hidden.excluded - start
+                hidden = Hidden(excluded, *jax.tree.map(own, hidden[1:]))
+                class_mask = hidden.mask(class_mask, hits)
             stored, summands = epilogue(Tile(products, hits, class_mask, vectors, jnp.tanh))
             found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self.target.platform))
 

@@ -14,7 +14,8 @@ from jaxloss._backends.mosaic_gpu import geometry, tensor_cores
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job
-from jaxloss._core.operands import Key, Operands, Part, Wanted, linear_sides, part_of
+from jaxloss._core.negatives import MARGIN
+from jaxloss._core.operands import HIDING, Key, Operands, Part, Wanted, linear_sides, part_of
 
 IMPLEMENTATION = "mosaic_gpu"
 
@@ -54,7 +55,9 @@ def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
 def _unsupported_shape(job: Job, operands: Operands, gpu: hardware.Gpu) -> str | None:
     logits, width = operands["logits"], _row_width(job, operands)
     if not job.formula.has_kernel:
-        return "only the tensor-core kernels take token_loss and log_probs"
+        return "the row kernel takes neither token_loss, log_probs nor top_k"
+    if job.by_row and ("rank" in job.statistics or operands.keys() & {MARGIN, *HIDING}):
+        return "the row kernel takes neither exclude, class_ids, margin nor the rank"
     if job.class_shards:
         return "the row kernel needs all of an example's classes on one device"
     if job.by_row and geometry.row_cut(job, operands, gpu) is None:
@@ -118,6 +121,7 @@ def _a_block(job: Job, operands: Operands) -> Operands:
     """The operands of one example, as the row kernel would get them from `LinearLogits`."""
     row = jnp.zeros((1, job.shape(operands)[-1]), job.dtype)
     dense = {name: row.astype(value.dtype) for name, value in operands.items() if job.in_tile(name)}
+    dense |= {name: value for name, value in operands.items() if name in (MARGIN, Key.EXCLUDE)}
     return dense | dict.fromkeys(linear_sides(operands), row)
 
 

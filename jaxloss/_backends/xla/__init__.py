@@ -5,13 +5,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends.xla import workarounds
-from jaxloss._backends.xla.rows import WholeRows
+from jaxloss._backends.xla.rows import WholeRows, columns_of
 from jaxloss._core.backend import Target
 from jaxloss._core.formula import Role
 from jaxloss._core.job import Job, masked, weighed
-from jaxloss._core.mesh import sum_to
+from jaxloss._core.mesh import first_index, sum_to
+from jaxloss._core.negatives import MARGIN, Hidden
 from jaxloss._core.numerics import poison
-from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Wanted, linear_sides
+from jaxloss._core.operands import COTANGENT_OF, HIDING, Key, Operands, Wanted, linear_sides
+from jaxloss._core.softmax import required
 
 IMPLEMENTATION = "xla"
 
@@ -26,6 +28,7 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
     decode = _differentiable if target.platform is None else _decoded
+    operands = _with_a_class_mask(job, operands)
     found = _by_rule(job, decode(job, operands), target)
     found = {name: found[name] for name in wanted if name in found}
     found |= {name: sum_to(found[name], operands[name]) for name in found if name in operands}
@@ -50,11 +53,28 @@ def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
         gradient = job.element_gradient(workarounds.recomputed(job, operands, target))
         found = workarounds.fused_sums(terms, operands, job.sum_axes, target)
         return found | {job.formula.predictions: gradient}
+    operands = dict(operands)
+    if (margin := operands.pop(MARGIN, None)) is not None:
+        is_label = columns_of(job, operands) == operands["labels"]
+        operands["logits"] -= jnp.where(is_label, margin.astype(job.dtype), 0.0)
     row = WholeRows(job, operands, target)
     per_example = {name: value for name, value in operands.items() if name not in row.names}
     found, gradients = job.row_terms(row, per_example)
     found[Key.LOSS] = found[Key.LOSS].sum(job.sum_axes, keepdims=True)
-    return found | gradients(row.tile)
+    found |= gradients(row.tile)
+    if margin is not None:
+        at_label = jnp.where(is_label, found["logits"], 0.0).sum(job.class_axis, keepdims=True)
+        found[MARGIN] = -lax.psum(at_label, job.class_shards)
+    return found
+
+
+def _with_a_class_mask(job: Job, operands: Operands) -> Operands:
+    if not operands.keys() & set(HIDING):
+        return operands
+    columns = columns_of(job, operands)
+    hidden = required(Hidden.of(operands, first_index(job.shape(operands)[-1], job.class_shards)))
+    mask = hidden.mask(operands.get(Key.CLASS_MASK), columns == operands.get("labels", -1))
+    return {k: v for k, v in operands.items() if k not in HIDING} | {Key.CLASS_MASK: mask}
 
 
 def _decoded(job: Job, operands: Operands) -> Operands:

@@ -1,29 +1,37 @@
 """Every example at once, as a `Row`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends.xla import workarounds
+from jaxloss._backends.xla.selection import highest, taken
 from jaxloss._core import mesh
 from jaxloss._core.backend import Target
-from jaxloss._core.formula import Row, Tile, logits_of
+from jaxloss._core.formula import Row, Tile, logits_of, unmasked
 from jaxloss._core.job import Job
 from jaxloss._core.numerics import lowest
-from jaxloss._core.operands import Operands
+from jaxloss._core.operands import Key, Operands
+
+
+def columns_of(job: Job, operands: Operands) -> Array:
+    """The indices of this device's classes, along the class axis."""
+    shape, axis = job.shape(operands), job.class_axis
+    first = mesh.first_index(shape[axis], job.class_shards)
+    others = tuple(set(range(-len(shape), 0)) - {axis})
+    return jnp.expand_dims(jnp.arange(shape[axis], dtype=jnp.int32) + first, others)
 
 
 class WholeRows(Row):
     def __init__(self, job: Job, operands: Operands, target: Target):
         self._axis, self._shards, self._target = job.class_axis, job.class_shards, target
         self._arrays = {name: value for name, value in operands.items() if job.in_tile(name)}
-        shape = job.shape(operands)
-        width, others = shape[self._axis], set(range(-len(shape), 0)) - {self._axis}
-        self.names, self.size = frozenset(self._arrays), mesh.whole_size(width, self._shards)
-        columns = jnp.arange(width, dtype=jnp.int32) + mesh.first_index(width, self._shards)
-        self.tile = self._arrays | {"column": jnp.expand_dims(columns, tuple(others))}
+        self.names = frozenset(self._arrays)
+        self.size = mesh.whole_size(job.shape(operands)[self._axis], self._shards)
+        self.tile = self._arrays | {"column": columns_of(job, operands)}
         self._is_stored = workarounds.stores_rows(job, operands, target)
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
@@ -60,11 +68,45 @@ class WholeRows(Row):
         is_lower = highest < lax.pmax(highest, self._shards)
         return lax.pmin(jnp.where(is_lower, self.size, first), self._shards)
 
+    def rank(self, labels: Array) -> Array:
+        scores = self._scores()
+        own = mesh.pick(scores, labels, self._axis, self._shards)
+        is_rival = unmasked(self.tile, (scores >= own) & (self.tile["column"] != labels), False)
+        flags = is_rival, jnp.isnan(scores)
+        rivals, lost = (x.sum(self._axis, keepdims=True, dtype=jnp.int32) for x in flags)
+        rivals, lost = lax.psum((rivals, lost), self._shards)
+        return jnp.where(lost > 0, self.size, rivals)
+
+    def top_k(self, k: int) -> tuple[Array, Array]:
+        scores, classes = self._scores(), unmasked(self.tile, self.tile["column"], -1)
+        is_masked = Key.CLASS_MASK in self.tile
+        values, classes = _best(scores, jnp.broadcast_to(classes, scores.shape), k, is_masked)
+        if self._shards:
+            gather = partial(lax.all_gather, axis=values.ndim - 1, tiled=True, to="invarying")
+            values, classes = _best(
+                gather(values, self._shards), gather(classes, self._shards), k, True
+            )
+        return values, classes
+
+    def _scores(self) -> Array:
+        """To be compared. Computed anew for each use, they might be rounded differently."""
+        return lax.optimization_barrier(lax.stop_gradient(logits_of(self.tile)))
+
     def replaced(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
         if tile is not self.tile or not self._is_stored:
             return super().replaced(tile, values, index, by)
         index = jnp.broadcast_to(index, jnp.broadcast_shapes(index.shape, jnp.shape(by)))
         return jnp.put_along_axis(values, index, by, self._axis, inplace=False, mode="drop")
+
+
+def _best(scores: Array, classes: Array, k: int, is_masked: bool) -> tuple[Array, Array]:
+    """`classes` has -1 for those that are masked, which must lose even to a score of -inf."""
+    if not isinstance(width := scores.shape[-1], int) or width < k:
+        pad = partial(jnp.pad, pad_width=[(0, 0)] * (scores.ndim - 1) + [(0, k)])
+        scores, classes = pad(scores, constant_values=-jnp.inf), pad(classes, constant_values=-1)
+    lifted = jnp.where((classes >= 0) & (scores == -jnp.inf), lowest(scores.dtype), scores)
+    chosen = highest(lifted if is_masked else scores, k)
+    return taken(scores, chosen), taken(classes, chosen)
 
 
 @jax.custom_jvp

@@ -1,7 +1,7 @@
 """Runs an `Epilogue` on a tile of products that is still in registers."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jaxloss._backends.head.types import Block, Epilogue, Stored, Sums, Tile
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import filled
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_spread, spread, tanh
+from jaxloss._core.negatives import Hidden
 from jaxloss._core.numerics import lowest, using_reciprocal
 
 _SHAPE = (TILE, TILE)
@@ -27,6 +28,7 @@ class Inputs(NamedTuple):
     # For each tile, the range of slots k in which some example has a hit there. Most tiles have
     # none and no masked class. They take a branch that reads neither the mask nor `entries`.
     table: Any
+    exclusions: Any  # The same for the excluded classes, if there are any.
     # If given, the stored values are `entries` at the hits, and then times `factor`.
     entries: Any = None
     factor: Any = None
@@ -34,20 +36,46 @@ class Inputs(NamedTuple):
 
 def inputs_of(block: Block, width: int, lists_hits: bool = True) -> Inputs:
     """Unless the table `lists_hits`, every tile compares its classes with each example's one."""
-    examples, slots = block.indices.shape
-    indices = jnp.sort(block.indices) if slots > 1 else block.indices  # For narrow ranges.
+    indices, table = _with_ranges(block.indices, width, lists_hits)
+    hidden, exclusions, is_plain = block.hidden or Hidden(), None, block.class_mask
+    if hidden.class_ids is not None:
+        is_plain = ~_is_duplicate(block, hidden) & (True if is_plain is None else is_plain)
+    if is_plain is not None:
+        is_plain = is_plain.reshape(-1, TILE).all(1, keepdims=True)
+        table = jnp.where(is_plain[None], table, jnp.maximum(table, jnp.int32([[[0, 1]]])))
+    if hidden.excluded is not None:
+        excluded, exclusions = _with_ranges(hidden.excluded, width, True)
+        hidden = hidden._replace(excluded=excluded)
+    mask, vectors = jax.tree.map(
+        lambda v: v.ravel().astype(jnp.float32), (block.class_mask, block.vectors)
+    )
+    hidden = Hidden(hidden.excluded, *jax.tree.map(jnp.ravel, hidden[1:]))
+    flat = block._replace(indices=indices, class_mask=mask, vectors=vectors, hidden=hidden)
+    is_needed = lists_hits or is_plain is not None or exclusions is not None
+    return Inputs(flat, table if is_needed else None, exclusions)
+
+
+def _with_ranges(indices: Array, width: int, is_filled: bool) -> tuple[Array, Array]:
+    """The indices as `[K, R]`, and their table. An empty table has a single row."""
+    examples, slots = indices.shape
+    indices = jnp.sort(indices) if slots > 1 else indices  # For narrow ranges.
     # A range is stored as `(-first, stop)`, so that one scatter of maxima finds both.
-    table, mask = jnp.array([[-slots, 0]], jnp.int32), block.class_mask
-    if mask is not None:
-        table = jnp.where(mask.reshape(-1, TILE).all(1, keepdims=True), table, jnp.int32([[0, 1]]))
-    table = jnp.broadcast_to(table, (examples // TILE if lists_hits else 1, width // TILE, 2))
-    if lists_hits:
+    shape = examples // TILE if is_filled else 1, width // TILE, 2
+    table = jnp.broadcast_to(jnp.int32([1 - slots, 0]), shape)
+    if is_filled:
         example, slot = jnp.indices(indices.shape, jnp.int32)
         at = table.at[example // TILE, jnp.where(indices < 0, width, indices) // TILE]
         table = at.max(jnp.stack([-slot, slot + 1], -1), mode="drop")
-    mask, vectors = jax.tree.map(lambda v: v.ravel().astype(jnp.float32), (mask, block.vectors))
-    flat = block._replace(indices=indices.T, class_mask=mask, vectors=vectors)
-    return Inputs(flat, table if lists_hits or mask is not None else None)
+    return indices.T, table
+
+
+def _is_duplicate(block: Block, hidden: Hidden) -> Array:
+    """Whether a class has the id of some example's label, and is not that label."""
+    ids, labels = lax.sort((hidden.label_ids[:, 0], block.indices[:, 0]), num_keys=2)
+    search = partial(jnp.searchsorted, ids, hidden.class_ids, method="scan_unrolled")
+    first, last = search(side="left"), search(side="right") - 1
+    classes = jnp.arange(first.size, dtype=jnp.int32)[None]
+    return (first <= last) & ((labels[first] != classes) | (labels[last] != classes))
 
 
 def prepare(
@@ -79,8 +107,8 @@ def prepare(
     def columns() -> Array:
         return plgpu.broadcasted_iota(jnp.int32, _SHAPE, class_axis, layout=LAYOUT)
 
-    def offsets(slot: Any) -> Array:
-        return per_example(refs.block.indices.at[slot]) - first_class
+    def offsets(indices: Any, slot: Any) -> Array:
+        return per_example(indices.at[slot]) - first_class
 
     def of_tile(products: Array, hits: Array, mask: Any, entries: Any) -> tuple[Stored, Sums]:
         with using_reciprocal(fast_reciprocal(LAYOUT)):
@@ -99,21 +127,39 @@ def prepare(
         hits = jnp.zeros(_SHAPE, bool) if label is None else label == columns()
         return of_tile(products, hits, None, None)
 
-    def rare(products: Array) -> tuple[Stored, Sums]:
+    def is_listed(indices: Any, first: Array, stop: Array) -> Array:
         def mark(slot: Array, marks: Array) -> Array:
-            return jnp.where(offsets(slot) == columns(), columns(), marks)
+            return jnp.where(offsets(indices, slot) == columns(), columns(), marks)
 
-        marks = lax.fori_loop(first + 1, stop, mark, plgpu.layout_cast(offsets(first), LAYOUT))
+        marks = plgpu.layout_cast(offsets(indices, first), LAYOUT)
+        return lax.fori_loop(first + 1, stop, mark, marks) == columns()
+
+    def rare(products: Array) -> tuple[Stored, Sums]:
+        hits, hidden = is_listed(refs.block.indices, *ranges[0]), refs.block.hidden
         mask = jax.tree.map(lambda ref: per_class(ref) != 0, refs.block.class_mask)
-        return of_tile(products, marks == columns(), mask, jax.tree.map(per_example, refs.entries))
+        if block.hidden:
+            is_excluded = is_listed(hidden.excluded, *ranges[1]) if ranges[1:] else None
+            ids = (
+                jax.tree.map(per_class, hidden.class_ids),
+                jax.tree.map(per_example, hidden.label_ids),
+            )
+            mask = Hidden(None, *ids).mask(mask, hits, is_excluded)
+        return of_tile(products, hits, mask, jax.tree.map(per_example, refs.entries))
+
+    def slots(table: Any) -> tuple[Array, Array]:
+        own = table.at[
+            lax.div(example, TILE) if table.shape[0] > 1 else 0, lax.div(first_class, TILE)
+        ]
+        return 0 - own[0], own[1]
 
     vectors = jax.tree.map(load, block.vectors, refs.block.vectors)
-    factor, label = jax.tree.map(per_example, refs.factor), None if lists_hits else offsets(0)
+    factor = jax.tree.map(per_example, refs.factor)
+    label = None if lists_hits else offsets(refs.block.indices, 0)
     if refs.table is None:
         return usual
-    table = refs.table.at[lax.div(example, TILE) if lists_hits else 0, lax.div(first_class, TILE)]
-    first, stop = 0 - table[0], table[1]
-    return lambda products: lax.cond(first < stop, rare, usual, products)
+    ranges = [slots(table) for table in (refs.table, refs.exclusions) if table is not None]
+    is_rare = reduce(jnp.logical_or, (stop > 0 for _, stop in ranges))
+    return lambda products: lax.cond(is_rare, rare, usual, products)
 
 
 def _in_half_precision(dtype: Any, values: Array) -> Any:

@@ -13,7 +13,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._backends.head import sums
 from jaxloss._backends.head.forward import columns_of
 from jaxloss._backends.head.plan import Plan, narrow_grid
-from jaxloss._backends.head.types import Block, Epilogue, Factored, Gradients, Stored, Sums, Swept
+from jaxloss._backends.head.types import (
+    Block,
+    Engine,
+    Epilogue,
+    Factored,
+    Gradients,
+    Stored,
+    Sums,
+    Swept,
+)
 from jaxloss._backends.mosaic_gpu.intrinsics import accumulate
 from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
@@ -25,7 +34,7 @@ from jaxloss._core.softmax import required
 
 
 @dataclasses.dataclass
-class Narrow:
+class Narrow(Engine):
     """It stores `values @ kernel.T`, and sweeps again with classes as rows for the kernel's."""
 
     plan: Plan
@@ -36,6 +45,9 @@ class Narrow:
 
     def rounded(self, block: Block) -> Block:
         return block
+
+    def of_width(self, width: int) -> Engine:
+        return dataclasses.replace(self, plan=self.plan._replace(width=width))
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None

@@ -16,7 +16,7 @@ from jaxloss._backends.head import sums
 from jaxloss._backends.head.float16 import in_units
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.storing import Storing, swept_types
-from jaxloss._backends.head.types import Block, Epilogue, Gradients, Swept
+from jaxloss._backends.head.types import Block, Engine, Epilogue, Gradients, Swept
 from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores import in_place, matmul
@@ -44,6 +44,9 @@ class Wide(Storing):
     def of_depth(self, depth: int) -> "Wide":
         shallow = self.plan._replace(depth=round_up(depth, ROWS), gradient_is_transposed=False)
         return dataclasses.replace(self, plan=shallow)
+
+    def of_width(self, width: int) -> Engine:
+        return dataclasses.replace(self, plan=self.plan._replace(width=width))
 
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None

@@ -1,0 +1,49 @@
+"""Each label's logit in the sweep's own arithmetic, so that a duplicate of it ties exactly.
+
+A separate dot product would add its terms in another order. So the engine sweeps over the
+labels' columns too, and each example takes the one on the diagonal.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloss._backends.head.forward import Listed, at, columns_of, logits_of
+from jaxloss._backends.head.layer import BlockedLayer
+from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class _AtHits:
+    """An `Epilogue`."""
+
+    dtype: np.dtype
+    stores_cap_slopes = False
+
+    @property
+    def sums(self) -> Sums:
+        return Sums(total=self.dtype)
+
+    def __call__(self, tile: Tile) -> tuple[Stored, Sums]:
+        logits = logits_of(tile.vectors, tile.products, tile.tanh)
+        return Stored(logits), Sums(total=jnp.where(tile.hits, logits, 0.0))
+
+
+def labels_logits(layer: BlockedLayer, block: Block, listed: Listed) -> Array:
+    block, labels, plan = layer.engine.rounded(block), listed.local[:, 0], layer.plan
+    columns = columns_of(block.matrix, labels, plan.is_transposed)
+    vectors = block.vectors._replace(own=None)
+    diagonal = Block(
+        block.features,
+        columns if plan.is_transposed else columns.T,
+        jnp.arange(len(labels), dtype=jnp.int32)[:, None],
+        block.live,
+        None,
+        jax.tree.map(lambda v: at(v, labels)[None] if v.shape[1] > 1 else v, vectors),
+    )
+    engine = layer.engine.of_width(len(labels))
+    swept = engine.sweep(_AtHits(layer.job.dtype), diagonal, Gradients())
+    return listed.everywhere(swept.sums.total.sum(0)[:, None])
