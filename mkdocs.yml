@@ -8,6 +8,7 @@ nav:
   - Options: options.md
   - Last layers: linear-logits.md
   - Your trainer: your-trainer.md
+  - Retrieval and ranking: retrieval.md
   - Recipes: recipes.md
   - Reference: reference.md
   - Coming from another library: migrating.md

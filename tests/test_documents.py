@@ -38,7 +38,8 @@ def test_docstring(name):
 @pytest.mark.parametrize(
     "name",
     sorted(
-        set(LOSSES) - {"make_two_class", "siglip_loss", "clip_loss", "log_probs", "lazy_logits"}
+        set(LOSSES)
+        - {"make_two_class", "siglip_loss", "clip_loss", "log_probs", "lazy_logits", "top_k"}
     ),
 )
 def test_help_explains_the_options_and_fits_a_screen(name):
@@ -74,3 +75,9 @@ def test_multilabel_example_learns():
 def test_extreme_example_learns_as_optax_does():
     rows = re.findall(r"^(?:jaxloss|Optax) +(\S+)", run_example("train_extreme.py"), re.MULTILINE)
     assert [float(precision) > 0.9 for precision in rows] == [True, True]
+
+
+@pytest.mark.slow
+def test_retrieval_example_learns():
+    before, after = re.findall(r"recall at 10 \w+: (\S+)", run_example("train_retrieval.py"))
+    assert float(after) > 0.55 > 2 * float(before)

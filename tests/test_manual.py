@@ -118,3 +118,44 @@ def test_the_policy_loss():
     stats = reference.statistics(wide(logits[0, :2]), tokens[0, :2])[0]
     ratios = 1.2, np.exp(stats["log_prob"][1] + 2.2)
     assert_close(loss, -2 * np.mean(ratios) - 0.01 * stats["entropy"].mean())
+
+
+@pytest.mark.parametrize("sampled", [[], [4, 0, 6, 4]], ids=["in batch", "sampled"])
+def test_sampled_softmax(sampled):
+    rng, positives = np.random.default_rng(2), np.array([0, 3, 0])
+    queries, table, log_q = (rng.standard_normal(s, np.float32) for s in [(3, 4), (7, 4), 7])
+    recipe = jax.jit(names_of("retrieval.md")["sampled_softmax"])
+    terms = []
+    for query, own in zip(wide(queries), positives, strict=True):
+        odds = np.exp(wide(table) @ query - log_q)
+        rivals = [item for item in [*positives, *sampled] if item != own]
+        terms.append(np.log1p(odds[rivals].sum() / odds[own]))
+    assert_close(recipe(queries, table, positives, np.int32(sampled), log_q), np.mean(terms))
+
+
+def test_evaluation_leaves_out_seen_items_and_padding():
+    queries, table = np.float32([[1], [1], [-1], [np.nan]]), np.float32([[0], [1], [2], [3], [4]])
+    seen = np.array([[4, 3], [4, -1], [0, 1], [99, 99]])
+    recall, best = names_of("retrieval.md")["evaluate"](
+        queries, table, np.array([1, 1, 0, -100]), seen, 2
+    )
+    assert_close(recall, 2 / 3)
+    assert best.tolist() == [[2, 1], [3, 2], [2, 3], [-1, -1]]
+
+
+def test_arcface():
+    rng, labels = np.random.default_rng(3), np.array([2, 0, 4, 1])
+    features, centres = (rng.standard_normal(s) for s in [(4, 5), (6, 5)])
+    features[0] = centres[2] + 0.05  # Without the margin, its label has all the probability.
+    features, centres = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (features, centres))
+
+    def definition(features):
+        angles = np.arccos(features @ centres.T) + 0.5 * (np.arange(6) == labels[:, None])
+        return reference.softmax_integer(64 * np.cos(np.minimum(angles, np.pi)), labels)[0].mean()
+
+    step = jax.value_and_grad(names_of("retrieval.md")["arcface"])
+    value, gradient = jax.jit(step)(np.float32(features), np.float32(centres), labels)
+    move = 1e-7 * rng.standard_normal(features.shape)
+    assert_close(value, definition(features))
+    change = (definition(features + move) - definition(features - move)) / 2
+    assert_close((wide(gradient) * move).sum(), change, 1e-4)

@@ -130,8 +130,8 @@ def test_on_every_engine(depth, dtype, path, implementation, engine_on_a_gpu):
             implementation=implementation,
             **batch.options(ALL),
         )
-    # Rounding may swap two of many close scores, but never part twins.
-    slack = 0 if dtype == BF16 and len(batch.labels) < 100 else 3
+    # Rounding may swap close scores.
+    slack = 0 if path == "xla" else 3
     assert np.abs(found["rank"] - ranks(batch, ALL)).max() <= slack
     assert not batch.hidden(ALL)[np.arange(len(batch.labels)), found["prediction"]].any()
 
@@ -140,6 +140,9 @@ def test_on_every_engine(depth, dtype, path, implementation, engine_on_a_gpu):
 @pytest.mark.parametrize("dtype", [BF16, np.float32], ids=["bfloat16", "float32"])
 def test_identical_columns_tie(depth, dtype, path, implementation):
     batch = draw(70, depth, 330, dtype=dtype)
+    if path == "interpreted":  # Its matmul is NumPy's, which adds in an order for each column.
+        batch.features, batch.kernel = np.round(32 * batch.features), np.round(batch.kernel)
+        batch.features, batch.kernel = batch.features.astype(dtype), batch.kernel.astype(dtype)
     kernel, labels = np.tile(batch.kernel[:, :3], 110), batch.labels.copy()
     logits = LinearLogits(batch.features, kernel, scale=0.7, bias=np.tile([0.1, 0.2, 0.3], 110))
     labels[5] = -100

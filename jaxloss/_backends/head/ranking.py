@@ -13,7 +13,8 @@ from jax import Array
 
 from jaxloss._backends.head.forward import Listed, at, columns_of, logits_of
 from jaxloss._backends.head.layer import BlockedLayer
-from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile
+from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile, Vectors
+from jaxloss._core.linear_logits import LinearLogits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,4 +47,14 @@ def labels_logits(layer: BlockedLayer, block: Block, listed: Listed) -> Array:
     )
     engine = layer.engine.of_width(len(labels))
     swept = engine.sweep(_AtHits(layer.job.dtype), diagonal, Gradients())
-    return listed.everywhere(swept.sums.total.sum(0)[:, None])
+    logits = swept.sums.total.sum(0)[:, None]
+    return listed.everywhere(logits - _slack(layer.layer, diagonal.vectors, logits))
+
+
+def _slack(layer: LinearLogits, vectors: Vectors, logits: Array) -> Array | float:
+    """A compiler may fuse a product into a sum in one place and not in another."""
+    if layer.softcap is None and (layer.scale is None or layer.bias is None):
+        return 0.0
+    bias = 0.0 if vectors.bias is None else vectors.bias.T
+    size = jnp.abs(logits) + jnp.abs(bias if vectors.outer is None else bias * vectors.outer)
+    return jnp.where(jnp.isfinite(size), 2.0**-22 * size, 0.0)
