@@ -191,3 +191,12 @@ def clip(images, texts, scale):
     slopes = (rows[1] + columns[1].T) / (2 * len(images))
     gradients = scale * slopes @ texts, scale * slopes.T @ images, (slopes * products).sum()
     return (rows[0].mean() + columns[0].mean()) / 2, gradients
+
+
+def pairs(name, logits, keep, ids):
+    """CLIP's or SigLIP's loss, without the masked pairs and the entries within one id."""
+    logits, ids, is_match = logits[np.ix_(keep, keep)], ids[keep], np.eye(keep.sum(), dtype=bool)
+    logits = np.where((ids == ids[:, None]) & ~is_match, -np.inf, logits)
+    if name == "siglip" or not keep.any():
+        return softplus(np.where(is_match, -logits, logits)).sum() / max(keep.sum(), 1)
+    return np.mean([logsumexp(logits, axis) - logits[is_match] for axis in (0, 1)])

@@ -5,6 +5,7 @@ A seed draws a loss, its options, a mesh, a `vmap`, masks over junk, and an unev
 """
 
 import contextlib
+import copy
 import dataclasses
 import math
 import os
@@ -108,6 +109,7 @@ DRAWN = [
     "token",
     "softmax",
     "linear",
+    *["retrieval"] * 3,
     "clip",
     "siglip",
 ]
@@ -183,6 +185,10 @@ class PairCall(Call):
             self.add_uniform(side, -1, 1, 0, None, shape=shape)
         for option in ("scale", "bias")[: 1 + (name == "siglip")]:
             self.add_uniform(option, 0.5, 2)
+        if self.chance(0.4):
+            self.add("where", (0,), lambda: self.rng.random(shape[0]) < 0.7)
+        if self.chance(0.4):
+            self.add("ids", (0,), lambda: self.rng.integers(-2, shape[0], shape[0]))
         self.out_specs = [P()]
 
     def with_junk(self):
@@ -194,10 +200,10 @@ class PairCall(Call):
         return [loss(arrays.pop("images"), arrays.pop("texts"), **arrays, **options)]
 
     def expected(self, arrays):
-        if self.name == "clip":
-            return [reference.clip(**arrays)[0]]
-        logits = arrays["scale"] * arrays["images"] @ arrays["texts"].T + arrays["bias"]
-        return [reference.sigmoid(logits, np.eye(len(logits)))[0].sum() / len(logits)]
+        every = np.arange(len(arrays["images"]))
+        keep, ids = arrays.get("where", every + 1) > 0, arrays.get("ids", every)
+        logits = arrays["scale"] * arrays["images"] @ arrays["texts"].T + arrays.get("bias", 0)
+        return [reference.pairs(self.name, logits, keep, ids)]
 
 
 def taken(layer, arrays, name):
@@ -393,10 +399,63 @@ class LossCall(Call):
         return found
 
 
+class RetrievalCall(LossCall):
+    """The loss on integer labels with retrieval's options, and then the rank and `top_k`."""
+
+    def __init__(self, rng, _):
+        super().__init__(rng, "integer")
+        (*examples, classes), rows = self.shape, self.every[:-1]
+        if self.chance(0.6):
+            shape = (*examples, self.choice([1, 2, 17]))
+            self.add(
+                "exclude",
+                (*rows, None),
+                lambda: rng.integers(-4 * classes, classes, shape).clip(-1),
+            )
+        if self.chance(0.6):
+            self.add("class_ids", self.every[-1:], lambda: rng.integers(-2, classes, classes))
+        if self.chance(0.6):
+            along, shape = self.choice([((), ()), self.broadcasting(rows)])
+            self.add_uniform("margin", -1, 3, *along, shape=shape)
+        self.static["statistics"] = self.static.get("statistics", ()) + ("rank",) * self.chance()
+        examples = P(*(self.split[axis] or None for axis in rows))
+        self.out_specs = self.out_specs[:1] + [examples] * (len(self.static["statistics"]) + 1)
+
+    def ours(self, arrays):
+        masks = {name: arrays[name] for name in ("exclude", "where") if name in arrays}
+        logits = taken(jaxloss.LinearLogits, dict(arrays), "logits")
+        axis_name = (self.mode == "manual" and self.split[-1]) or None
+        values, indices = jaxloss.top_k(logits, 2, **masks, axis_name=axis_name)
+        found = [*super().ours(arrays), jnp.where(indices >= 0, values, 0.0)]
+        return [value.astype(np.float32) for value in found]
+
+    def expected(self, arrays):
+        self.given, classes = arrays, self.shape[-1]
+        self.excluded = reference.dense(arrays.get("exclude", np.array([-1])), classes) > 0
+        x = taken(lambda **parts: reference.layer_logits(**parts)[0], dict(arrays), "logits")
+        x = np.where(self.kept(arrays) & ~self.excluded, x, -np.inf)
+        best = -np.sort(-np.concatenate([x, np.full_like(x, -np.inf)], -1))[..., :2]
+        return [*super().expected(arrays), np.where(best > -np.inf, best, 0)]
+
+    def row_by_row(self, x, y, keep, options):
+        classes, names = np.arange(self.shape[-1]), self.static["statistics"]
+        ids, is_label = self.given.get("class_ids", classes), classes == y[..., None]
+        keep = keep & (is_label | ~(self.excluded | (ids == ids[y.clip(0)][..., None])))
+        margin = np.asarray(self.given.get("margin", 0.0))[..., None]
+        floats = copy.copy(self)
+        floats.static = {"statistics": [name for name in names if name != "rank"]}
+        terms = LossCall.row_by_row(floats, x - margin * is_label, y, keep, options)[:2]
+        rank = (keep & (x >= (x * is_label).sum(-1, keepdims=True))).sum(-1) - 1
+        ranks = [np.where(keep.any(-1), rank, len(classes))] * ("rank" in names)
+        return [*terms, *LossCall.row_by_row(floats, x, y, keep, options)[2:], *ranks]
+
+
 def check(seed):
     rng = np.random.default_rng(seed)
     name = DRAWN[rng.integers(len(DRAWN))]
-    call = (LossCall if name in LOSSES else PairCall)(rng, name)
+    call = (LossCall if name in LOSSES else RetrievalCall if name == "retrieval" else PairCall)(
+        rng, name
+    )
     print(call)
     clean = {k: wide(v) for k, v in call.arrays.items()}
     floats = [name for name, array in call.arrays.items() if array.dtype.kind == "f"]

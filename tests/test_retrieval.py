@@ -328,11 +328,7 @@ def test_bad_input_names_its_cause(message, call):
 
 
 def pairs_by_definition(name, images, texts, keep, ids):
-    logits, is_match = 3 * images[keep] @ texts[keep].T, np.eye(keep.sum(), dtype=bool)
-    logits = np.where((ids[keep] == ids[keep, None]) & ~is_match, -np.inf, logits)
-    if name == "siglip":
-        return np.logaddexp(0, np.where(is_match, 1 - logits, logits - 1)).sum() / keep.sum()
-    return np.mean([logsumexp(logits, axis) - logits[is_match] for axis in (0, 1)])
+    return reference.pairs(name, 3 * images @ texts.T - (name == "siglip"), keep, ids)
 
 
 @pytest.mark.parametrize("name", ["clip", "siglip"])

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core.options import MEMORY_LIMIT, AxisName, Implementation, Input, checks_keywords
 from jaxloss._losses.both_ways import both_ways
-from jaxloss._losses.pairs import prepared
+from jaxloss._losses.pairs import prepared, split_as
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline import arguments
 
@@ -108,7 +107,5 @@ def clip_loss(
     )
     if pairs.images.shape[0] == 0:
         return jnp.array(jnp.nan, arguments.arithmetic_dtype([pairs.images, pairs.texts]))
-    if (split := jax.typeof(pairs.images).sharding).mesh.explicit_axes:
-        # The two directions' statistics must meet.
-        pairs = pairs._replace(texts=jax.sharding.reshard(pairs.texts, split))
-    return both_ways(call, pairs)
+    # The two directions' statistics must meet.
+    return both_ways(call, pairs._replace(texts=split_as(pairs.images, pairs.texts)))

@@ -104,10 +104,7 @@ def prepared(
                 f"{name} must have one value for each pair, shape {(count,)}, but has shape "
                 f"{np.shape(value)}."
             )
-        array, split = arguments.real(name, value), jax.typeof(images).sharding
-        rows = split.update(spec=jax.P(*split.spec[:1]))
-        array = mesh.varying(array, mesh.varying_axes(first))
-        return jax.sharding.reshard(array, rows) if split.mesh.explicit_axes else array
+        return split_as(images, mesh.varying(arguments.real(name, value), mesh.varying_axes(first)))
 
     own, scale = first + jnp.arange(count, dtype=jnp.int32), arguments.as_array("scale", scale)
     numbers = (
@@ -117,11 +114,20 @@ def prepared(
     if mask is not None:
         mask, valid = validity.checked_mask(mask)
         numbers = jnp.where(mask, own if numbers is None else numbers, -1)
+        texts = split_as(images, texts)
         images, texts = (jnp.where(mask[:, None], x, jnp.zeros_like(x)) for x in (images, texts))
         images *= poison(valid[:, None], images)
     precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
     call = Call(shards, implementation, memory_limit, precision, x64)
     return call, Pairs(images, texts, arguments.floats("scale", scale), own, numbers, mask)
+
+
+def split_as(images: Array, array: Array) -> Array:
+    split = jax.typeof(images).sharding
+    spec = jax.P(*split.spec[: array.ndim])
+    return (
+        jax.sharding.reshard(array, split.update(spec=spec)) if split.mesh.explicit_axes else array
+    )
 
 
 @functools.cache
