@@ -106,12 +106,13 @@ def expected(use, layer, rounded=lambda array: array):
     return terms, slopes @ w.T, h.T @ slopes, slopes.sum(0)
 
 
-def found(use, layer, implementation, loss_scale=None, **options):
+def found(use, layer, implementation, loss_scale=None, is_tied=False):
     """With a `loss_scale` the loss is a scalar, and otherwise the caller adds up its terms."""
 
     def total(features, kernel, bias):
+        kernel = kernel.T if is_tied else kernel
         logits, labels = jaxloss.LinearLogits(features, kernel, bias=bias), layer.labels
-        given = options | {"implementation": implementation, "weights": layer.weights}
+        given = {"implementation": implementation, "weights": layer.weights}
         given["reduction"] = "none" if loss_scale is None else "sum"
         if use == "sigmoid":
             given |= {"reduction": "sum", "weights": layer.weights[:, None]}
@@ -128,8 +129,9 @@ def found(use, layer, implementation, loss_scale=None, **options):
         return (loss_scale or 1) * terms.sum(), terms
 
     step = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))
-    gradients, terms = step(layer.features, layer.kernel, layer.bias)
-    return terms / layer.weights, *gradients
+    kernel = layer.kernel.T if is_tied else layer.kernel
+    (features, kernel, bias), terms = step(layer.features, kernel, layer.bias)
+    return terms / layer.weights, features, kernel.T if is_tied else kernel, bias
 
 
 def errors(array, exact):
@@ -187,9 +189,11 @@ def test_a_sigmoid_in_float32_is_as_accurate_as_tensor_float(kind, implementatio
 
 
 @on_every_engine
-def test_each_block_repairs_its_own_rare_classes(implementation, small_blocks):
-    layer = hard_layer("rare classes", examples=300, classes=130)
-    assert_as_accurate_as_tensor_float(found("labels", layer, implementation), "labels", layer)
+@pytest.mark.parametrize("is_tied", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_each_block_repairs_its_own_rare_classes(is_tied, implementation, small_blocks):
+    layer = hard_layer("rare classes", examples=300, depth=200, classes=130)
+    results = found("labels", layer, implementation, is_tied=is_tied)
+    assert_as_accurate_as_tensor_float(results, "labels", layer)
 
 
 @on_every_engine

@@ -131,10 +131,14 @@ def accumulate(accumulator: Any, registers: Array, ref: Any) -> None:
         plgpu.wgmma(accumulator, registers, ref)
 
 
-def add_to_global(source: Any, destination: Any) -> None:
-    """Starts `destination += source`, from shared memory."""
+def add_to_global(source: Any, destination: Any, is_inside: Array) -> None:
+    """Starts `destination += source`, from shared memory. The hardware skips what lies outside."""
     if interpreted:
-        destination[...] += source[...]
+
+        @pl.when(is_inside)
+        def _() -> None:
+            destination[...] += source[...]
+
     else:
         plgpu.copy_smem_to_gmem(source, destination, reduction_op="add")
 

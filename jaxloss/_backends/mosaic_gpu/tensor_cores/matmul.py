@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.head.plan import WIDE_DEPTH, WIDE_TILE
-from jaxloss._backends.mosaic_gpu.intrinsics import add_to_global, synchronise_warpgroup
+from jaxloss._backends.mosaic_gpu.intrinsics import synchronise_warpgroup
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, swizzled, transposed
 
 ROWS, COLUMNS = WIDE_DEPTH, WIDE_TILE
@@ -191,13 +191,15 @@ def piece_width(dtype: Any) -> int:
     return 128 // jnp.dtype(dtype).itemsize
 
 
-def send(scratch: Scratch, turn: int, piece: Array, to: Any, adds: bool = False) -> None:
+def send(
+    scratch: Scratch, turn: int, piece: Array, to: Any, start: Callable = plgpu.copy_smem_to_gmem
+) -> None:
     """Stores 64 rows of `piece_width` through a warpgroup's two buffers, which take turns."""
     staging = scratch.outgoing.at[lax.axis_index("warpgroup"), turn % 2]
     plgpu.wait_smem_to_gmem(1, wait_read_only=True)
     staging[...] = piece.astype(staging.dtype)
     plgpu.commit_smem()
-    (add_to_global if adds else plgpu.copy_smem_to_gmem)(staging, to)
+    start(staging, to)
 
 
 def _parts(size: Any, part: Any) -> Array:

@@ -17,6 +17,7 @@ from jaxloss._backends.head.float16 import in_units
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.storing import Storing, swept_types
 from jaxloss._backends.head.types import Block, Engine, Epilogue, Gradients, Swept
+from jaxloss._backends.mosaic_gpu.intrinsics import add_to_global
 from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores import in_place, matmul
@@ -186,7 +187,9 @@ def _multiply(
                 for turn, start in enumerate(starts):
                     to = output.at[pl.ds(split * height + row, TILE), pl.ds(column + start, piece)]
                     values = in_units(products[:, start : start + piece], units[turn])
-                    matmul.send(scratch, turn, values, to, adds)
+                    is_inside = (row < height) & (column + start < width)
+                    add = [partial(add_to_global, is_inside=is_inside)] * adds
+                    matmul.send(scratch, turn, values, to, *add)
 
             def load(start: int) -> Array:
                 axis = int(len(factors.units) == 1)
