@@ -71,11 +71,18 @@ class WholeRows(Row):
     def rank(self, labels: Array) -> Array:
         scores = self._scores()
         own = mesh.pick(scores, labels, self._axis, self._shards)
-        is_rival = unmasked(self.tile, (scores >= own) & (self.tile["column"] != labels), False)
-        flags = is_rival, jnp.isnan(scores)
-        rivals, lost = (x.sum(self._axis, keepdims=True, dtype=jnp.int32) for x in flags)
-        rivals, lost = lax.psum((rivals, lost), self._shards)
-        return jnp.where(lost > 0, self.size, rivals)
+
+        def flags(tile: Tile) -> Operands:
+            """As floats, one sum also shows a NaN. It is exact up to 2**24."""
+            is_rival = unmasked(tile, (tile["logits"] >= own) & (tile["column"] != labels), False)
+            return {
+                "rivals": jnp.where(jnp.isnan(tile["logits"]), jnp.nan, is_rival.astype(own.dtype))
+            }
+
+        tile = self.tile | {"logits": scores}
+        rivals = workarounds.fused_sums(flags, tile, (self._axis,), self._target)["rivals"]
+        rivals = lax.psum(rivals, self._shards)
+        return jnp.where(jnp.isnan(rivals), self.size, rivals.astype(jnp.int32))
 
     def top_k(self, k: int) -> tuple[Array, Array]:
         scores, classes = self._scores(), unmasked(self.tile, self.tile["column"], -1)
