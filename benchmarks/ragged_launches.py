@@ -50,6 +50,13 @@ def main() -> None:
     ) -> jax.Array:
         return entropy(features, embedding.T, *more, **options)
 
+    def retrieval(h: np.ndarray, w: np.ndarray, y: np.ndarray, **options: str) -> jax.Array:
+        more = {"exclude": last_classes(len(h), 333), "class_ids": np.arange(333) % 300} | options
+        loss, found = integer(
+            jaxloss.LinearLogits(h, w), y, ignore_index=-1, statistics=("rank",), **more
+        )
+        return loss + found["rank"].max()
+
     labels = last_classes(43, 333).ravel()
     launches = {
         "elementwise": (
@@ -103,6 +110,8 @@ def main() -> None:
             adapted,
             (floats(129, 300), floats(129, 5), floats(5, 333), labels),
         ),
+        "narrow linear retrieval": (retrieval, (floats(129, 100), floats(100, 333), labels)),
+        "wide linear retrieval": (retrieval, (floats(129, 300), floats(300, 333), labels)),
         "narrow linear": (linear, (floats(70, 100), floats(100, 901), last_classes(70, 901))),
         "wide linear": (linear, (floats(130, 450), floats(450, 333), last_classes(130, 333))),
         "paired linear": (
