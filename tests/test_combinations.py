@@ -450,7 +450,7 @@ class RetrievalCall(LossCall):
         return [*terms, *LossCall.row_by_row(floats, x, y, keep, options)[2:], *ranks]
 
 
-def check(seed):
+def check(seed, slack=1):
     rng = np.random.default_rng(seed)
     name = DRAWN[rng.integers(len(DRAWN))]
     call = (LossCall if name in LOSSES else RetrievalCall if name == "retrieval" else PairCall)(
@@ -476,7 +476,7 @@ def check(seed):
     cotangents = [np.float32(rng.uniform(-1, 2, np.shape(value))) for value in values]
     found, gradients = run(call, moving, cotangents)
     for ours, value in zip(found, values, strict=True):
-        np.testing.assert_allclose(ours, value, rtol=1e-4, atol=2e-5)
+        np.testing.assert_allclose(ours, value, rtol=1e-4 * slack, atol=2e-5 * slack)
 
     for name in moving:
         gradient, direction = wide(gradients[name]), rng.standard_normal(clean[name].shape)
@@ -492,7 +492,7 @@ def check(seed):
             total(gradient * direction),
         )
         room = 2e-4 * np.linalg.norm(summands) + 2e-5 * (1 + sum(np.abs(c).sum() for c in changes))
-        np.testing.assert_allclose(summands.sum(1), slope, atol=room, err_msg=name)
+        np.testing.assert_allclose(summands.sum(1), slope, atol=room * slack, err_msg=name)
 
 
 def run(call, moving, cotangents):
@@ -538,3 +538,12 @@ def test_value_and_gradients(seed, request):
     if seed % 4 == 3:
         request.getfixturevalue("compile_as")("cuda")
     check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + (LAST - FIRST) // 4))
+def test_in_scaled_float16(seed, small_blocks, compile_as, pretend_gpu, monkeypatch):
+    monkeypatch.setitem(globals(), "DRAWN", ["integer", "token", "softmax"])
+    compile_as("cuda")
+    with jax.default_matmul_precision("default"):
+        check(seed, slack=100)

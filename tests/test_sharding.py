@@ -411,3 +411,22 @@ def test_under_auto_axes_the_larger_factor_stays_where_it_is(name, examples, cla
         text = jax.jit(jax.grad(loss, (0, 1))).lower(*types).compile().as_text()
     assert "all-reduce" in text
     assert not any(move in text for move in ("all-gather", "all-to-all", "collective-permute"))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32], ids=["bfloat16", "float32"])
+def test_kernels_that_update_a_block_lower_on_a_mesh(dtype, pretend_gpu):
+    def bonus(features, kernel, labels):
+        logits = jaxloss.LinearLogits(features, kernel, precision="default")
+        options = {"statistics": ("entropy",), "memory_limit": 2**25}
+        terms, found = jaxloss.softmax_cross_entropy_with_integer_labels(logits, labels, **options)
+        return (terms * found["entropy"]).sum()
+
+    mesh = jax.make_mesh((8,), ("data",), devices=jax.devices("cpu"))
+    rows, whole = (NamedSharding(mesh, spec) for spec in (P("data"), P()))
+    types = [((8192, 512), dtype, rows), ((512, 32768), dtype, whole), ((8192,), np.int32, rows)]
+    arrays = [jax.ShapeDtypeStruct(shape, kind, sharding=split) for shape, kind, split in types]
+    with jax.set_mesh(mesh):
+        lowered = (
+            jax.jit(jax.grad(bonus, (0, 1))).trace(*arrays).lower(lowering_platforms=("cuda",))
+        )
+    assert "jaxloss_overwrite" in lowered.as_text()

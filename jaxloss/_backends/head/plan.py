@@ -149,10 +149,10 @@ def on_tensor_cores(problem: Problem) -> Plan:
     is_narrow = _may_be_narrow(problem) and problem.is_plain and not problem.has_pass
     if is_narrow:  # It stores nothing but a table of its tiles.
         depth, unit, class_unit, each = round_up(problem.depth, TILE), TILE, TILE, 8 / TILE**2
-    else:  # The bias's gradient is that of a kernel of depth 1. The sums take 0.1 byte a logit.
+    else:  # The bias's gradient is that of a kernel of depth 1. Sums and units take 5% more.
         depth, unit = round_up(problem.depth, WIDE_DEPTH), _wide_unit(problem.depth)
         class_unit = _wide_unit(1) if problem.has_bias_gradient else unit
-        each = problem.stored + 0.1
+        each = max(1.05 * problem.stored, 0.1)
     examples = round_up(problem.examples, unit)
     most = budget / (each * min(examples, MAX_ROWS))
     if most < problem.classes or not problem.kernel_gradient:
@@ -311,7 +311,8 @@ def _matrix_bytes(problem: Problem, budget: int, padded: int, entries: int) -> i
 
 
 def _keeps(problem: Problem, rows: int, width: int) -> bool:
-    return rows * (width * problem.stored + _SUMS_BYTES) <= problem.kept_bytes
+    units = 2 * problem.stored * ceil_div(width, TILE) * problem.has_units
+    return rows * (width * problem.stored + units + _SUMS_BYTES) <= problem.kept_bytes
 
 
 def _stopping_walk(problem: Problem, rows: int, unit: int = 1, may_taper: bool = True) -> Walk:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxloss._backends.head import storing
@@ -87,7 +86,7 @@ class Scaling(Engine):
 
 def _largest(units: Stored, dz: Factored) -> Array:
     """A bound on each row of `dz`, less its factor."""
-    bounds = jax.tree.map(lambda u: CEILING * u.max(1, keepdims=True).astype(np.float32), units)
+    bounds = jax.tree.map(lambda u: CEILING * u.max(1, keepdims=True), units)
     largest = bounds.values
     if dz.applied is not None:
         alpha, beta, gamma, peak, mean_drop = dz.applied

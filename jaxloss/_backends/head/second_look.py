@@ -19,6 +19,7 @@ from jaxloss._backends.head.float16 import in_units, scaled
 from jaxloss._backends.head.forward import columns_of
 from jaxloss._backends.head.storing import Storing
 from jaxloss._backends.head.types import Block, Epilogue, Factored, Tile
+from jaxloss._core import mesh
 from jaxloss._core.negatives import Hidden
 
 _FAINT = 2.0**-12  # float16 rounds a small value by up to 2⁻²⁵.
@@ -52,7 +53,7 @@ class SecondLook:
         # The matrix's entries are about 2¹³.
         is_faint = jnp.abs(found).max(1) < _FAINT * 2**13 * layout.classes**0.5
         is_faint &= self.dz.applied.beta[:, 0] != 0
-        return _for_each(is_faint, plan.at_a_look(layout, layout.width), repair, found)
+        return self._for_each(is_faint, layout.width, repair, found)
 
     def over_examples(self, left: Array, values: Array, block: Block, result: Any) -> Array:
         rounded, units = scaled(left, 0)
@@ -78,7 +79,7 @@ class SecondLook:
         noise = in_units(noise[:, None], units.T[:_WITNESSES])
         is_faint = (jnp.abs(total[:_WITNESSES]) <= _FAINT * noise).all(0) & is_live.any()
         is_faint &= True if block.class_mask is None else block.class_mask[0, : len(is_faint)]
-        for_each = partial(_for_each, is_faint, plan.at_a_look(layout, sum(left.shape)), repair)
+        for_each = partial(self._for_each, is_faint, sum(left.shape), repair)
         return for_each(total.T).T if is_transposed else for_each(total)
 
     def _exact(self, columns: Array, rows: Array | None, classes: Array) -> Array:
@@ -108,17 +109,18 @@ class SecondLook:
             values = jnp.where(is_listed(dz.indices).any(1), entries.sum(1), values)
         return values * (1 / own_rows(self.unit))
 
+    def _for_each(
+        self, is_chosen: Array, length: int, step: Callable[[Array, Array], Array], total: Array
+    ) -> Array:
+        """`step` gets a few of the chosen places at a time, the last ones padded out of range."""
+        count = len(is_chosen)
+        size = min(plan.at_a_look(self.engine.plan, length), count)
 
-def _for_each(
-    is_chosen: Array, size: int, step: Callable[[Array, Array], Array], total: Array
-) -> Array:
-    """`step` gets `size` of the chosen places at a time, the last ones padded out of range."""
-    count = len(is_chosen)
-    size = min(size, count)
+        def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            places = jnp.nonzero(state[0], size=size, fill_value=count)[0].astype(jnp.int32)
+            return state[0].at[places].set(False, mode="drop"), step(places, state[1])
 
-    def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (places,) = jnp.nonzero(state[0], size=size, fill_value=count)
-        places = places.astype(jnp.int32)
-        return state[0].at[places].set(False, mode="drop"), step(places, state[1])
-
-    return lax.while_loop(lambda state: state[0].any(), turn, (is_chosen, total))[1]
+        # A kernel's results do not say that they differ between devices.
+        axes = mesh.varying_axes(*jax.tree.leaves((self.rounded, self.dz.factor)))
+        start = mesh.varying(is_chosen, axes), mesh.varying(total, axes)
+        return lax.while_loop(lambda state: state[0].any(), turn, start)[1]

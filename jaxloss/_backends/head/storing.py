@@ -120,6 +120,6 @@ def swept_types(
     sums = jax.tree.map(lambda kind: ShapeDtypeStruct((parts, shape[0]), kind), epilogue.sums)
     values: Any = ShapeDtypeStruct(shape, dtype)
     if dtype == jnp.float16:
-        values = Scaled(values, ShapeDtypeStruct((units, shape[0]), jnp.bfloat16))
+        values = Scaled(values, ShapeDtypeStruct((units, shape[0]), jnp.float32))
     stored = Stored(values, values if epilogue.stores_cap_slopes else None)
     return Swept(sums, stored if jax.tree.leaves(asked) else None)

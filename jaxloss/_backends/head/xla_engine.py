@@ -74,7 +74,7 @@ class XlaEngine(Storing):
             found = sums.of_tile(summands, epilogue.sums, _Lanes(start, self.target.platform))
 
             def own_part(parts: Array, new: Array) -> Array:
-                return parts.at[start // self.plan.piece].set(new.astype(parts.dtype))
+                return parts.at[start // self.plan.piece].set(new)
 
             def store(values: Array, to: Any) -> Any:
                 if not isinstance(to, Scaled):

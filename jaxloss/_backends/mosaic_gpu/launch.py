@@ -7,9 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxloss._core.mesh import varying, varying_axes
 
 type Refs = dict[str, Any]
+
+# Pallas updates no array whose type says that it differs between devices. This forgets that.
+_as_if_shared = Primitive("jaxloss_as_if_shared")
+_as_if_shared.def_abstract_eval(lambda type_: ShapedArray(type_.shape, type_.dtype))
+mlir.register_lowering(_as_if_shared, lambda context, value: [value])
 
 
 def launch(
@@ -31,7 +41,7 @@ def launch(
     # Without barriers on both sides, XLA may hand the kernel a pointer into a larger array in
     # place of a slice. It may then be misaligned, or not be the buffer that is updated in place.
     arrays = {k: lax.optimization_barrier(v) for k, v in enumerate(wanted) if isinstance(v, Array)}
-    updated = {place: jax.new_ref(array) for place, array in arrays.items()}
+    updated = {place: jax.new_ref(_as_if_shared.bind(array)) for place, array in arrays.items()}
     fresh = {place: type_ for place, type_ in enumerate(wanted) if place not in updated}
     given, (spare, of_scratch) = jax.tree.leaves(inputs), jax.tree.flatten(scratch)
 
@@ -64,7 +74,8 @@ def launch(
         ),
     )
     found = call(*map(lax.optimization_barrier, given), *updated.values())
-    return in_order([lax.optimization_barrier(jax.freeze(ref)) for ref in updated.values()], found)
+    frozen = {place: lax.optimization_barrier(jax.freeze(ref)) for place, ref in updated.items()}
+    return in_order([varying(v, varying_axes(arrays[k])) for k, v in frozen.items()], found)
 
 
 def filled(shape: tuple[int, ...], value: float, layout: Any, dtype: Any = jnp.float32) -> Array:

@@ -166,7 +166,7 @@ def _in_half_precision(dtype: Any, values: Array) -> Any:
     if dtype == jnp.bfloat16:
         return values.astype(dtype)
     units = unit_for(jnp.abs(plgpu.layout_cast(values, LAYOUT)).max(1))
-    return Scaled((values * spread(1 / units, 0, _SHAPE)).astype(dtype), units.astype(jnp.bfloat16))
+    return Scaled((values * spread(1 / units, 0, _SHAPE)).astype(dtype), units)
 
 
 def no_sums(wanted: Sums) -> Sums:

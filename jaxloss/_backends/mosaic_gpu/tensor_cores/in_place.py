@@ -36,7 +36,7 @@ def overwritten(
         def vectors(column: Array) -> tuple[Any, Any]:
             def per_row(ref: Any) -> Array:
                 own = ref.at[lax.div(column, width // ref.shape[0])]
-                return load_spread(own, row, 0, _SHAPE).astype(jnp.float32)
+                return load_spread(own, row, 0, _SHAPE)
 
             per_class = partial(load_spread, start=column, axis=1, shape=_SHAPE)
             return jax.tree.map(per_row, of_rows), jax.tree.map(per_class, of_classes)
