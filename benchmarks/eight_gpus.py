@@ -96,9 +96,9 @@ def describe(text: str) -> str:
     for match in _COLLECTIVE.finditer(text):
         # An asynchronous collective has a computation of its own, as a loop's body does.
         computation = text[: match.start()].rsplit("\n}", 1)[-1].lstrip()
-        in_a_loop = match.start() < entry and not re.match(r"%?(async|wrapped)", computation)
+        is_nested = match.start() < entry and not re.match(r"%?(async|wrapped)", computation)
         if largest(match[1]) > 10**6:
-            found.append(match[2] + " in a loop" * in_a_loop)
+            found.append(match[2] + " in a loop or branch" * is_nested)
     return ", ".join(["kernel" if 'target="mosaic_gpu' in text else "XLA", *sorted(set(found))])
 
 

@@ -180,9 +180,8 @@ def test_float32_is_as_accurate_as_tensor_float(use, kind, implementation):
 @pytest.mark.parametrize(
     "path", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
-@pytest.mark.parametrize(
-    "kind", ["rare classes", pytest.param("spanning weights", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("kind", ["rare classes", "spanning weights"])
+@pytest.mark.slow
 def test_a_sigmoid_in_float32_is_as_accurate_as_tensor_float(kind, implementation):
     layer = hard_layer(kind)
     assert_as_accurate_as_tensor_float(found("sigmoid", layer, implementation), "sigmoid", layer)

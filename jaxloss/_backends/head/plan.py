@@ -104,7 +104,6 @@ def kept_bytes(problem: Problem) -> int:
 
 
 def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
-    """Both passes must agree on this, so it does not depend on what is stored."""
     tile = _wide_unit(problem.depth) * problem.classes * (4.2 if has_cap else 2.1)
     fits = not problem.by_row or _may_be_narrow(problem) or tile <= problem.memory_limit
     is_large = min(problem.examples, problem.classes) >= TILE

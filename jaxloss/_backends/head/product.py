@@ -76,8 +76,7 @@ class Product:
         return in_units(found, _row(channels))
 
     def _gains_from_float16(self, job: Job, target: Target) -> bool:
-        """A float32 kernel must pay for its copies. Beside float32 features it would also need
-        a `SecondLook`, so it stays as it is."""
+        """Two float32 factors would need a `SecondLook`. One must pay for its copies."""
         dtypes = {self._features.dtype, self._kernel.dtype}
         if not problem.has_tensor_float(target):
             return False
