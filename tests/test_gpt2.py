@@ -266,7 +266,7 @@ def test_accuracy_on_a_trained_head(name, head, implementation, engine_on_a_gpu)
     gaps = [errors(*pair)[0] for pair in zip(gradients, right[1:], strict=True)]
     print(log_prob_error := np.abs(log_probs - right[0]).max(), gaps)
     assert log_prob_error < 1e-3
-    assert max(gaps) < 0.004
+    assert all(gap < 0.004 for gap in gaps)
 
 
 @pytest.mark.parametrize(
