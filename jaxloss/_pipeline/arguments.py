@@ -164,7 +164,9 @@ def as_ids(name: str, value: Any) -> Any:
     """Integers that only have to stay equal or unequal. JAX would cut 64-bit hashes short."""
     on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
     if on_host and (given := np.asarray(value)).dtype.kind in "iu":
-        value = np.unique(given, return_inverse=True)[1].astype(np.int32)
+        value = given.astype(np.int32)
+        if (value != given).any():
+            value = np.unique(given, return_inverse=True)[1].astype(np.int32)
     ids = as_array(name, value)
     if not jnp.issubdtype(jnp.result_type(ids), jnp.integer):
         raise TypeError(f"{name} must be integers, but has dtype {jnp.result_type(ids)}.")

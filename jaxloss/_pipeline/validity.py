@@ -34,7 +34,8 @@ def screen(
 
     Under `jit` nothing reads the findings, so XLA drops the search for them.
     """
-    operands, findings, axis = dict(operands), {}, job.class_axis
+    findings: Findings = {}
+    operands, axis = dict(operands), job.class_axis
     class_shards = layout.shards([axis] if layout.axes else [])
 
     def narrow(name: str, keep: Array) -> None:
@@ -45,9 +46,8 @@ def screen(
 
     for name in sorted(k for k in operands if k in (Key.WHERE, Key.CLASS_MASK)):
         if (mask := operands[name]).dtype != jnp.bool_:
-            mask = lax.stop_gradient(mask).astype(jnp.float32)
-            valid, operands[name] = _MASK.contains(mask), mask != 0
-            findings[_MASK.message("where")] = _find(~valid, mask)
+            operands[name], valid, found = _read_mask(mask)
+            findings |= found
             # A layer's terms are summed over the classes, and must not get a flag each.
             is_of_row = name == Key.CLASS_MASK or (
                 linear_sides(operands) and name in layout.per_class
@@ -104,11 +104,16 @@ def screen(
 
 def checked_mask(mask: Array) -> tuple[Array, Array]:
     """For a mask that is used before `screen` sees it: what it keeps, and where it is valid."""
+    keep, valid, findings = _read_mask(mask)
+    if not isinstance(valid, jax.core.Tracer):
+        report(findings)
+    return keep, valid
+
+
+def _read_mask(mask: Array) -> tuple[Array, Array, Findings]:
     mask = lax.stop_gradient(mask).astype(jnp.float32)
     valid = _MASK.contains(mask)
-    if not isinstance(mask, jax.core.Tracer):
-        report({_MASK.message("where"): _find(~valid, mask)})
-    return mask != 0, valid
+    return mask != 0, valid, {_MASK.message("where"): _find(~valid, mask)}
 
 
 def _any_like(keep: Any, value: Array) -> Any:

@@ -61,9 +61,8 @@ def on_an_engine(
 
     def one_layer(job: Job, operands: Operands, wanted: Wanted) -> Operands:
         sizes = problem.engine_problem(job, operands, wanted, target, dtype)
-        engine = engine_for(chosen := planner(sizes))
-        if sizes.is_quantised:
-            engine = Widening(chosen, engine_for)
+        chosen = planner(sizes)
+        engine = Widening(chosen, engine_for) if sizes.is_quantised else engine_for(chosen)
         if sizes.is_scaled:
             parts = (operands[name] for name in (FEATURES, KERNEL, BIAS) if name in operands)
             engine = Scaling(cast(Storing, engine), any(p.dtype == job.dtype for p in parts))

@@ -6,9 +6,10 @@ Each factor is then split into two bfloat16 parts, and three of the four product
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxloss._backends.head.plan import TILE, Plan
+from jaxloss._backends.head.storing import in_two_parts
 from jaxloss._backends.head.types import Block, Factors, Gradients, is_per_class
 from jaxloss._core.numerics import padded, round_up
 from jaxloss._core.operands import Operands, Part, addend_name
@@ -24,17 +25,17 @@ class Adapter:
         self.depth, kernel = round_up(3 * self._rank, TILE), kernel.astype(jnp.float32)
         if is_per_class(first_scale):
             kernel /= _not_zero(first_scale.astype(jnp.float32))[None]
-        high, low = _in_two_parts(kernel.reshape(self._rank, classes))
-        matrix = padded(jnp.vstack([high, high, low]), self.depth, plan.gradient_width)
+        high, low = in_two_parts(kernel.reshape(self._rank, classes))
+        terms = jnp.vstack([high, high, low]).astype(jnp.bfloat16)
+        matrix = padded(terms, self.depth, plan.gradient_width)
         self._matrix = matrix.T if plan.is_transposed else matrix
 
     def added_to(self, block: Block, features: Array, small: Operands) -> Block:
         scale = jax.tree.map(_not_zero, block.vectors.scale)
         ratio = small.get(SCALE, 1.0) / (1.0 if scale is None or is_per_class(scale) else scale)
-        high, low = _in_two_parts(ratio * features.astype(jnp.float32))
-        factors = Factors(
-            padded(jnp.hstack([high, low, high]), len(high), self.depth), self._matrix
-        )
+        high, low = in_two_parts(ratio * features.astype(jnp.float32))
+        terms = jnp.hstack([high, low, high]).astype(jnp.bfloat16)
+        factors = Factors(padded(terms, len(terms), self.depth), self._matrix)
         return block._replace(adapter=factors, vectors=block.vectors._replace(scale=scale))
 
     def of_rows(self, features: Array, small: Operands, gradients: Gradients) -> Operands:
@@ -50,8 +51,3 @@ class Adapter:
 
 def _not_zero(scale: Array) -> Array:
     return jnp.where(scale == 0, 2.0**-60, scale)
-
-
-def _in_two_parts(array: Array) -> tuple[Array, Array]:
-    high = lax.reduce_precision(array, 8, 7)
-    return high.astype(jnp.bfloat16), (array - high).astype(jnp.bfloat16)

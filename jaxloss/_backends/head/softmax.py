@@ -59,8 +59,9 @@ class _Run:
         job = self.job = layer.job
         self.layer, self.has_gradient = layer, any(map(part_of, wanted))
         self.epilogue, _ = epilogue_of(job, operands, self.has_gradient or bool(job.kept))
-        self._differentiated = [name for name in wanted if name in operands and not part_of(name)]
-        self._differentiated = [name for name in self._differentiated if name != MARGIN]
+        self._differentiated = [
+            k for k in wanted if k in operands and not part_of(k) and k != MARGIN
+        ]
         weights = jnp.reshape(operands.get("class_weights", 1), (1, -1)).astype(job.dtype)
         mask = layer.per_class(jnp.ones((), bool)) if layer.class_mask is None else layer.class_mask
         self._class_weights = jnp.where(mask, layer.per_class(weights), 0.0)

@@ -29,9 +29,6 @@ class Storing(Engine):
     plan: Plan
     dtype: np.dtype  # Of what it stores. In float16, each of the `Stored` is `Scaled`.
 
-    def rounded(self, block: Block) -> Block:
-        return block
-
     def of_depth(self, depth: int) -> Matmuls:
         """For an adapter, if it takes one."""
         raise NotImplementedError
@@ -107,10 +104,15 @@ def gradients_from(
         kernel = matmuls.over_examples(left, values, block, asked.kernel)
     if asked.bias is not None:
         # Two columns of bfloat16 hold the factor nearly as well as one of float32.
-        high = jax.lax.reduce_precision(factor, jnp.finfo(factor.dtype).nexp, 7)
-        left = jnp.hstack([high, factor - high])
+        left = jnp.hstack(in_two_parts(factor))
         bias = matmuls.over_examples(left, values, block, asked.bias).sum(0, keepdims=True)
     return Gradients(features, kernel, bias)
+
+
+def in_two_parts(array: Array) -> tuple[Array, Array]:
+    """What bfloat16 holds of `array`, and the rest."""
+    high = jax.lax.reduce_precision(array, jnp.finfo(array.dtype).nexp, 7)
+    return high, array - high
 
 
 def swept_types(

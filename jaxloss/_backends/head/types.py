@@ -167,6 +167,7 @@ class Engine(Protocol):
 
     def rounded(self, block: Block) -> Block:
         """With the two arrays that its sweep multiplies, and the scale that goes with them."""
+        return block
 
     def of_width(self, width: int) -> "Engine":
         """One that sweeps so many classes of a `rounded` block."""

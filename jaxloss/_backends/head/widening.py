@@ -39,9 +39,6 @@ class Widening(Engine):
     def matrix(self, kernel: Array) -> Array:
         return kernel.T if self.plan.is_transposed else kernel
 
-    def rounded(self, block: Block) -> Block:
-        return block
-
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:

@@ -43,9 +43,6 @@ class Narrow(Engine):
     def matrix(self, kernel: Array) -> Array:
         return as_matrix(kernel, self.plan.depth, self.target)
 
-    def rounded(self, block: Block) -> Block:
-        return block
-
     def of_width(self, width: int) -> Engine:
         return dataclasses.replace(self, plan=self.plan._replace(width=width))
 
