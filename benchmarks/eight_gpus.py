@@ -18,7 +18,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from benchmarks import h100, inputs, jax_peers, layer_jobs, report
+from benchmarks import absent_gpus, inputs, jax_peers, layer_jobs, report
 
 BF16, SHAPE, ROWS = jnp.bfloat16, (65536, 8192), P("x")
 _sigmoid = partial(jaxloss.sigmoid_binary_cross_entropy, reduction="mean")
@@ -119,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=report.RESULTS, help="where the table goes")
     arguments = parser.parse_args()
-    devices = h100.devices(8)
+    devices = absent_gpus.devices(8)
 
     rows = []
     for name, (loss, specs, layouts, manual) in STEPS.items():

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import dtype_jobs, h100, inputs, layer_jobs, use_jobs
+from benchmarks import absent_gpus, dtype_jobs, inputs, layer_jobs, use_jobs
 from benchmarks.job import size
 
 MIB = 2**20
@@ -45,7 +45,7 @@ def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:
 
 
 def main() -> None:
-    (device,), too_large = h100.devices(1), []
+    (device,), too_large = absent_gpus.devices(1), []
     for (shape, name, precision), path in itertools.product(cases(), (None, "xla")):
         (examples, depth, classes), (loss, specs) = shape, STEPS[name]
         arrays = dtype_jobs.in_precision(precision, specs(*shape))

@@ -10,6 +10,7 @@ import jax
 import pytest
 from jax.experimental import io_callback
 
+from benchmarks import absent_gpus
 from jaxloss._backends import hardware
 from jaxloss._backends.head import plan
 from jaxloss._core.backend import Target
@@ -20,26 +21,39 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-H100 = hardware.Gpu(hardware.HOPPER, 132, 227 * 1024)
 GPU = hardware.gpu_of(Target("cuda", hardware=tuple(jax.devices())))
-HAS_HOPPER = GPU is not None and GPU.capability == hardware.HOPPER
+HAS_GPU = GPU is not None and GPU.capability >= hardware.AMPERE
 
 
 def pytest_addoption(parser):
     parser.addoption("--optimised", action="store_true", help="compile for a CPU as users do")
     parser.addoption("--every-case", action="store_true", help="run what `sample` leaves out too")
+    parser.addoption("--as-gpu", choices=hardware.GENERATIONS, help="keep to this GPU's limits")
 
 
 def pytest_configure(config):
     # LLVM's optimiser is a third of the tests' time. XLA's own passes still run.
     is_quick = GPU is None and not config.getoption("optimised")
     jax.config.update("jax_disable_most_optimizations", is_quick)
+    if name := config.getoption("as_gpu"):
+        (pretence := absent_gpus.running_as(name)).__enter__()
+        config.add_cleanup(lambda: pretence.__exit__(None, None, None))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ValueError as error:
+        if "gpu" in item.keywords and "need compute capability 9.0" in str(error):
+            pytest.skip("needs a Hopper GPU")
+        raise
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "gpu" in item.keywords and not HAS_HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if "gpu" in item.keywords and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU from Ampere on"))
     left_out = set(sample(items))
     if not config.getoption("every_case"):
         items[:] = [item for item in items if item not in left_out]
@@ -81,11 +95,11 @@ def compile_as(monkeypatch):
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """Lets a program be lowered for a GPU that is not here: an H100, until this is called."""
-    if HAS_HOPPER:
+    if HAS_GPU:
         pytest.skip("the real GPU runs this")
 
     def pretend(**changes):
-        gpu = dataclasses.replace(H100, **changes)
+        gpu = dataclasses.replace(hardware.GENERATIONS["H100"], **changes)
         monkeypatch.setattr(hardware, "gpu_of", lambda target: gpu if target.hardware else None)
 
     pretend()

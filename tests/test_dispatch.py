@@ -1,5 +1,6 @@
 """When a kernel runs, when XLA does, and what a forced choice says if it cannot."""
 
+import dataclasses
 import subprocess
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from jaxloss._backends import hardware
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline.internals import is_transposed
 from jaxloss._pipeline.loss import compute
@@ -118,20 +120,21 @@ def test_blocks_are_sized_for_the_platform_that_is_exported_for():
         assert ("1024x16384xf32" in text) == is_whole
 
 
-@pytest.mark.parametrize(("multiprocessors", "blocks"), [(132, 16), (78, 8), (16, 8)])
-def test_clusters_above_eight_blocks_need_a_whole_h100(
-    multiprocessors, blocks, pretend_gpu, monkeypatch
-):
-    from jaxloss._backends.mosaic_gpu import rows
+@pytest.mark.parametrize("name", hardware.GENERATIONS)
+@pytest.mark.parametrize("loss", ["sigmoid", "integer", "distillation", "linear_integer"])
+def test_default_takes_the_kernel_on_every_known_gpu(name, loss, pretend_gpu):
+    pretend_gpu(**dataclasses.asdict(hardware.GENERATIONS[name]))
+    loss = BY_NAME[loss]
+    arguments = abstract(loss, (2**18, 64) if loss.is_linear else (64, 262144))
+    assert "mosaic_gpu" in lowered(step(loss), *arguments)
 
-    pretend_gpu(multiprocessors=multiprocessors)
-    clusters, launch = [], rows.launch
-    monkeypatch.setattr(
-        rows, "launch", lambda *a, **k: clusters.append(k["cluster"]) or launch(*a, **k)
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 7), (13, 0)], ids=str)
+def test_an_old_or_unknown_gpu_takes_xla(capability, pretend_gpu):
+    pretend_gpu(capability=capability)
+    assert "mosaic_gpu" not in lowered(
+        step(BY_NAME["integer"]), *abstract(BY_NAME["integer"], LARGE)
     )
-    loss = BY_NAME["integer"]
-    lowered(step(loss), *abstract(loss, (256, 163840), jnp.float32))
-    assert clusters == [blocks]
 
 
 @over(KERNELS)
@@ -163,11 +166,9 @@ def test_data_parallel_training_keeps_the_kernel_where_that_is_safe(loss, mode, 
         ("sigmoid", LARGE, jnp.float64, {}, "not float64"),
         ("sigmoid", LARGE, jnp.float8_e4m3fn, {}, "not float8"),
         ("sigmoid", (2**28 + 1, 11), jnp.bfloat16, {}, "index in 32 bits"),
-        ("integer", (64, 2**20), jnp.bfloat16, {}, "does not fit"),
-        ("integer", (64, 2**18), jnp.float32, {"multiprocessors": 78}, "does not fit"),
+        ("integer", (64, 2**21), jnp.bfloat16, {}, "does not fit"),
+        ("integer", (64, 2**18), jnp.float32, {"multiprocessors": 8}, "does not fit"),
         ("integer", (64, 2**18), jnp.bfloat16, {"shared_memory": 2**15}, "does not fit"),
-        ("linear", (2**18, 8), jnp.float32, {}, "cannot give the precision 'highest'"),
-        ("linear", (2**18, 8), jnp.bfloat16, {"capability": (10, 0)}, "9.0 exactly"),
     ],
 )
 def test_past_a_limit_the_default_takes_xla_and_a_forced_choice_raises(
@@ -178,6 +179,21 @@ def test_past_a_limit_the_default_takes_xla_and_a_forced_choice_raises(
     assert "mosaic_gpu" not in lowered(step(BY_NAME[name]), *arguments)
     with pytest.raises(ValueError, match=f"cannot be honoured.*{reason}"):
         lowered(step(BY_NAME[name], implementation="mosaic_gpu"), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gpu", "statistic", "reason"),
+    [
+        (jnp.float32, {}, "rank", "cannot give the precision 'highest'"),
+        (jnp.bfloat16, {"capability": (10, 0)}, "rank", "capability 9.0 for the rank"),
+    ],
+)
+def test_a_layer_that_no_kernel_takes_names_the_cause(dtype, gpu, statistic, reason, pretend_gpu):
+    pretend_gpu(**gpu)
+    loss = BY_NAME["linear_integer"]
+    forced = partial(loss.function, statistics=(statistic,), implementation="mosaic_gpu")
+    with pytest.raises(ValueError, match=f"cannot be honoured.*{reason}"):
+        lowered(forced, *abstract(loss, (2**18, 8), dtype))
 
 
 def test_a_cpu_and_a_loss_on_probabilities_have_no_kernel(pretend_gpu):

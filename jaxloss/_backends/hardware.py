@@ -15,15 +15,26 @@ class Gpu:
     shared_memory: int
 
     @property
-    def max_cluster(self) -> int:
-        """More than 8 blocks are not portable, and Mosaic aborts the process if they are refused.
+    def is_known(self) -> bool:
+        return any(self.capability == gpu.capability for gpu in GENERATIONS.values())
 
-        A cluster lies within one of Hopper's 8 groups of multiprocessors. With more than
-        8 × 15 of those, some group has 16. An H20 or a MIG slice has fewer.
-        """
-        return 16 if self.capability == HOPPER and self.multiprocessors > 8 * 15 else 8
+    @property
+    def has_wgmma(self) -> bool:
+        """Older and newer tensor cores both take other instructions."""
+        return self.capability == HOPPER
 
 
+# A GPU of each compute capability that the kernels are checked for, from NVIDIA's CUDA Programming
+# Guide and data sheets. All have 64K registers in a multiprocessor, and up to 255 for a thread.
+# Only the kernels that use `wgmma` need clusters, or any other instruction that Ampere lacks.
+GENERATIONS = {
+    "A100": Gpu(AMPERE, 108, 163 * 1024),
+    "A10": Gpu((8, 6), 72, 99 * 1024),
+    "L4": Gpu((8, 9), 58, 99 * 1024),
+    "H100": Gpu(HOPPER, 132, 227 * 1024),
+    "B200": Gpu((10, 0), 148, 227 * 1024),
+    "RTX5090": Gpu((12, 0), 170, 99 * 1024),
+}
 # What a forced kernel is built for when the device is not known, as in an export.
 ANY_HOPPER = Gpu(HOPPER, 114, 227 * 1024)
 

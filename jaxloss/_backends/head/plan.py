@@ -21,13 +21,14 @@ TILE, WIDE_DEPTH, WIDE_TILE, PAIRED_ROWS, PAIRED_GROUP = 64, 128, 256, 256, 128
 # small launches take beyond those of the plain computation.
 _BANDWIDTH, _RATE, _LAUNCHES = 3e12, 3.3e14, 8e-5
 # The bytes that XLA's passes over float32 products move for each logit, and those of a pass.
-_XLA_TRAFFIC, _PASS_TRAFFIC = 18, 4
+_XLA_TRAFFIC, _CUBLAS_TRAFFIC, _PASS_TRAFFIC = 18, 8, 4
 _ENOUGH_BLOCKS = 1024  # Several waves over the GPU, so that the last one counts for little.
 _ROUND, _ROUND_CHUNK, _ROUNDEST = 128, 512, 4096  # Round sizes spare XLA's matmuls from padding.
 # A CPU is fastest when a block stays in its cache. A block of whole rows needs more: enough
 # examples to pay for each pass over the kernel matrix.
 _CPU_CHUNK_BYTES, _CPU_BLOCK_BYTES, _CPU_ROWS = 8 * MIB, 256 * MIB, 256
 _LOGIT_BYTES = 4
+_SPARE = 1
 _SUMS_BYTES = 64  # What is kept for each example, beside its row.
 _TYPICAL_SIZE = 4096  # Stands in for a symbolic one.
 
@@ -111,6 +112,11 @@ def suits_tensor_cores(problem: Problem, has_cap: bool) -> bool:
     return fits and is_large and _beats_plain(problem, round_up(problem.examples, unit), 0)
 
 
+def suits_cublas(problem: Problem) -> bool:
+    fits = TILE * problem.classes * problem.stored <= share(problem, 3 / 4)
+    return fits and _beats_plain(problem, round_up(problem.examples, TILE), _CUBLAS_TRAFFIC)
+
+
 def suits_xla_engine(problem: Problem) -> bool:
     if problem.platform == "cuda":
         return _beats_plain(problem, problem.examples, _XLA_TRAFFIC)
@@ -192,9 +198,13 @@ def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
     return team, max(min(splits, columns // (8 * TILE)), 1)
 
 
-def on_xla(problem: Problem) -> Plan:
-    """XLA's engine takes only formulas that go by row."""
-    depth, classes, each = problem.depth, problem.classes, problem.stored or problem.itemsize
+def beside_cublas(problem: Problem) -> Plan:
+    return on_xla(problem, TILE, WIDE_TILE)
+
+
+def on_xla(problem: Problem, row_unit: int = 1, class_unit: int = _ROUND) -> Plan:
+    """XLA's engine takes only formulas that go by row. A kernel after it needs whole tiles."""
+    depth, classes, each = problem.depth, problem.classes, float(problem.stored or problem.itemsize)
     if problem.platform == "cpu":
         most = share(problem, 3 / 4) / (each * classes)
         if not problem.kept_bytes:
@@ -207,16 +217,19 @@ def on_xla(problem: Problem) -> Plan:
         # XLA splits a long contraction with a small result into a power of two of parts. If
         # those are uneven it pads a copy of the block: 1.8× the memory at 8192×128×500000.
         parts = 1 << (classes // (4 * max(depth, 1))).bit_length()
-        width = gradient_piece = round_up(classes, min(max(parts, _ROUND), _ROUNDEST))
+        width = gradient_piece = round_up(classes, min(max(parts, class_unit), _ROUNDEST))
         budget = share(problem, 13 / 16 if problem.has_units else 15 / 16)
         if problem.has_units:  # The kernel's gradient is written before it meets its units.
             gradient_piece = _even_size(width, share(problem, 1 / 12) / (4 * depth), _ROUND)
         budget -= _matrix_bytes(problem, budget, depth * width, depth * classes)
+        each *= 1.05 if row_unit > 1 else 1  # Each strip has its sums, and each tile a unit.
         most = min(budget / (each * width), MAX_ROWS)
-        rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else 1)
-        piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), _ROUND)
+        rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else row_unit)
+        # The products get the room that the block leaves.
+        room = share(problem, 1 / 20) + max(budget - rows * each * width, 0) * _SPARE
+        piece = _even_size(width, room / (4 * rows), class_unit)
     keeps = _keeps(problem, rows, width)
-    walk = _stopping_walk(problem, rows, may_taper=not keeps)
+    walk = _stopping_walk(problem, rows, row_unit, may_taper=not keeps)
     # A CPU is better off with no copy.
     is_transposed = problem.platform != "cpu" or problem.kernel_is_transposed
     return Plan(walk, classes, depth, width, False, keeps, is_transposed)._replace(

@@ -23,6 +23,9 @@ from jaxloss._core.mesh import varying, varying_axes
 from jaxloss._core.negatives import Hidden
 from jaxloss._core.numerics import ceil_div, padded
 
+# Adds a piece to a sweep, from its first class and its products.
+type Finish = Callable[[Array, Array, Swept], Swept]
+
 
 def contract(job: Job, subscripts: str, a: Array, b: Array, dtype: np.dtype, result: Any) -> Array:
     """A matmul in `dtype`. It sums in the job's, and rounds only if `result` is `dtype`."""
@@ -60,10 +63,27 @@ class XlaEngine(Storing):
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:
         def step(start: Array, size: int, swept: Swept) -> Swept:
+            products = self._contract(f"bd,{self._axes}->bc", block.features, block, start, size)
+            return finish(start, products, swept)
+
+        finish = self.finisher(epilogue, block)
+        every_piece = partial(in_pieces, self.plan.width, self.plan.piece, step)
+        if into is not None:
+            return lax.cond(block.live[0] > 0, every_piece, lambda swept: swept, into)
+        types = self.swept_types(epilogue, block, asked)
+        return every_piece(jax.tree.map(partial(self._blank, block), types))
+
+    def swept_types(self, epilogue: Epilogue, block: Block, asked: Gradients) -> Swept:
+        shape = len(block.features), self.plan.width
+        parts = ceil_div(self.plan.width, self.plan.piece)
+        return swept_types(epilogue, asked, parts, parts, shape, self.dtype)
+
+    def finisher(self, epilogue: Epilogue, block: Block) -> Finish:
+        def finish(start: Array, products: Array, swept: Swept) -> Swept:
             def own(array: Array) -> Array:
                 return cut(array, start, size) if array.shape[1] > 1 else array
 
-            products = self._contract(f"bd,{self._axes}->bc", block.features, block, start, size)
+            size = products.shape[1]
             hits = block.indices - start == jnp.arange(size, dtype=jnp.int32)[None]
             class_mask, vectors = jax.tree.map(own, (block.class_mask, block.vectors))
             if hidden := block.hidden:
@@ -85,13 +105,7 @@ class XlaEngine(Storing):
             block_so_far = swept.stored and jax.tree.map(store, stored, swept.stored)
             return Swept(jax.tree.map(own_part, swept.sums, found), block_so_far)
 
-        every_piece = partial(in_pieces, self.plan.width, self.plan.piece, step)
-        if into is not None:
-            return lax.cond(block.live[0] > 0, every_piece, lambda swept: swept, into)
-        shape = len(block.features), self.plan.width
-        parts = ceil_div(self.plan.width, self.plan.piece)
-        types = swept_types(epilogue, asked, parts, parts, shape, self.dtype)
-        return every_piece(jax.tree.map(partial(self._blank, block), types))
+        return finish
 
     def times_matrix(self, values: Array, block: Block) -> Array:
         def step(start: Array, size: int, total: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Pallas kernels for NVIDIA's Hopper GPUs: which jobs they take, and where they win.
+"""Pallas kernels for NVIDIA's GPUs from Ampere on: which jobs they take, and where they win.
 
 Pallas is imported only when a kernel is used, because that takes a second.
 """
@@ -30,9 +30,9 @@ def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
     gpu = hardware.gpu_of(target) or hardware.ANY_HOPPER
     if target.platform != "cuda":
         return "the kernels need an NVIDIA GPU, and this program is not compiled for one"
-    if gpu.capability < hardware.HOPPER:
+    if gpu.capability < hardware.AMPERE:
         found = ".".join(map(str, gpu.capability))
-        return f"the kernels need compute capability 9.0 or more, and this GPU has {found}"
+        return f"the kernels need compute capability 8.0 or more, and this GPU has {found}"
     if target.devices > 1:
         return "under auto mesh axes XLA would gather its inputs; use explicit axes or shard_map"
     if job.formula.predictions != "logits":
@@ -45,10 +45,9 @@ def unsupported(job: Job, operands: Operands, target: Target) -> str | None:
         return f"the kernels take float32, bfloat16 and float16, not {others[0]}"
     if linear_sides(operands):
         obstacle = tensor_cores.unsupported(job, operands, gpu)
-        # Failing that, the row kernel can take the blocks that XLA's matmuls make.
-        return obstacle and (
-            _unsupported_shape(job, _a_block(job, operands), gpu) if job.by_row else obstacle
-        )
+        # Failing that, a dense kernel can take the blocks that XLA's matmuls make.
+        dense = obstacle and _unsupported_shape(job, _a_block(job, operands), gpu)
+        return dense and f"{obstacle}, and {dense}"
     return _unsupported_shape(job, operands, gpu)
 
 
@@ -69,14 +68,14 @@ def _unsupported_shape(job: Job, operands: Operands, gpu: hardware.Gpu) -> str |
 
 def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
     gpu = hardware.gpu_of(target)
-    if gpu is None or gpu.capability != hardware.HOPPER:  # No other has been measured.
+    if gpu is None or not gpu.is_known:
         return False
     if linear_sides(operands):
         if not tensor_cores.unsupported(job, operands, gpu):
-            return tensor_cores.preferred(job, operands, wanted, target)
+            return tensor_cores.preferred(job, operands, wanted, gpu, target)
         shape = job.shape(operands)  # Only an engine can keep a block, and so spare a matmul.
         is_large = math.prod(shape) >= _MIN_ELEMENTS and shape[-1] >= geometry.MIN_LONG_ROW
-        return is_large and job.kept is None
+        return job.by_row and is_large and job.kept is None
     logits, width = operands["logits"], _row_width(job, operands)
     if job.hints.is_fusable or wanted != _written(job, operands, wanted):
         return False

@@ -26,10 +26,8 @@ _RESIDENT_TILE = 2048
 _STREAMED_TILE = 1024  # With more, a long formula's registers leave room for only two blocks.
 _BLOCK_ELEMENTS = 8192
 _SLICE_BYTES = 32 * 1024  # Six such blocks share a multiprocessor and hide each other's waits.
-_LARGE_SLICE_BYTES = 72 * 1024
-_MAX_SLICE_BYTES = 96 * 1024
-_PORTABLE_CLUSTER = 8
-_RESERVED_BYTES = 4 * 1024  # Of shared memory, for barriers and for sums across warps.
+_MAX_BLOCKS = 32  # Of one row. Any GPU that an export is for holds so many at once.
+_RESERVED_BYTES = 4 * 1024  # Of shared memory, for the driver and for sums across warps.
 _MAX_PACKED_ROW = 160
 _MAX_SHORT_BYTES = 80 * 1024
 
@@ -109,14 +107,15 @@ def staged(job: Job, operands: Operands) -> list[str]:
 
 
 def row_cut(job: Job, operands: Operands, gpu: Gpu) -> Cut | None:
-    """For the row kernel: the blocks of one cluster hold a row. None if it does not fit."""
+    """For the row kernel: a few blocks hold a row between them. None if it does not fit.
+
+    They wait for each other, so they take at most half of the GPU's shared memory.
+    """
     width = max(operands["logits"].shape[job.class_axis], MIN_WIDTH)
     staged_bytes = sum(operands[name].itemsize for name in staged(job, operands))
-    fits_portably = width * staged_bytes <= _PORTABLE_CLUSTER * _LARGE_SLICE_BYTES
-    most = _PORTABLE_CLUSTER if fits_portably else gpu.max_cluster
-    blocks = min(ceil_div(width * staged_bytes, _SLICE_BYTES), most)
+    blocks = min(ceil_div(width * staged_bytes, _SLICE_BYTES), _MAX_BLOCKS, gpu.multiprocessors)
     cut = _cut(width, operands["logits"].itemsize, blocks, _RESIDENT_TILE)
-    room = min(_MAX_SLICE_BYTES, gpu.shared_memory - _RESERVED_BYTES)
+    room = gpu.shared_memory // 2 - _RESERVED_BYTES
     return cut if cut.length * staged_bytes <= room else None
 
 

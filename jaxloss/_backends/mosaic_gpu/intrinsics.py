@@ -14,6 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
+from jaxloss._backends.mosaic_gpu.geometry import LANES
+
 # Pallas's interpreter runs none of these. The tests set this to get plain equivalents.
 interpreted = False
 
@@ -21,6 +23,8 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 # JAX 0.12 must be told that an input is only read. JAX 0.11 cannot be.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 _INPUT = plgpu.RefType(**_READ_ONLY)
+# Runs `code` with `from` at the thread $0's share of the bytes that start at $1.
+_OF_EACH_THREAD = "{{ .reg .b64 from; mad.wide.u32 from, $0, {share}, $1; {code} }}"
 
 
 def fast_reciprocal(layout: Any) -> Callable[[Array], Array]:
@@ -150,18 +154,50 @@ def synchronise_warpgroup() -> None:
 
 
 def prefetch(ref: Any, position: tuple[Any, ...], size: int) -> None:
-    """Asks the L2 cache for `size` elements, which must start and end on 16 bytes."""
+    """Asks the L2 cache for `size` elements. Each thread names an equal share."""
     if interpreted:
         return
 
     @plgpu.inline_mgpu(arg_types=(_INPUT, *[SCALAR] * len(position)))
     def request(_: Any, array: Any, *position: Any) -> None:
-        pointer = utils.memref_ptr(_window(array, position, size))
-        operands = [mgpu.single_thread_predicate(), pointer]
-        instruction = f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size * ref.dtype.itemsize};"
-        run_ptx(instruction, operands, "b,l")
+        code = _OF_EACH_THREAD.format(
+            share=size * ref.dtype.itemsize // LANES, code="prefetch.global.L2 [from];"
+        )
+        run_ptx(code, [mgpu.thread_idx(), address_of(array, position)], "r,l")
 
     request(ref, *map(jnp.int32, position))
+
+
+def start_copy(ref: Any, position: tuple[Any, ...], held: Any) -> None:
+    """Fills the flat array `held` in shared memory. Both ends must lie on 16 bytes."""
+    if interpreted:
+        held[...] = ref[*position[:-1], pl.ds(position[-1], held.shape[0])]
+        return
+    pieces = held.shape[0] * held.dtype.itemsize // 16
+    code = f".reg .pred p; .reg .b32 to; setp.lt.u32 p, $0, {pieces % LANES};"
+    code += "mad.lo.u32 to, $0, 16, $2;"
+    for first in range(0, pieces, LANES):
+        guard = "@p" if first + LANES > pieces else ""
+        code += f"{guard} cp.async.cg.shared.global [to+{16 * first}], [from+{16 * first}], 16;"
+
+    @plgpu.inline_mgpu(arg_types=(_INPUT, plgpu.RefType(), *[SCALAR] * len(position)))
+    def copy(_: Any, array: Any, held: Any, *position: Any) -> None:
+        thread = mgpu.thread_idx()
+        to = llvm.ptrtoint(thread.type, utils.memref_ptr(held))
+        operands = [thread, address_of(array, position), to]
+        run_ptx(_OF_EACH_THREAD.format(share=16, code=code), operands, "r,l,r,~{memory}")
+
+    copy(ref, held, *map(jnp.int32, position))
+
+
+def wait_for_copies() -> None:
+    if not interpreted:
+        plgpu.inline_mgpu()(lambda _: run_ptx("cp.async.wait_all;", (), "~{memory}"))()
+    synchronise_warpgroup()
+
+
+def address_of(array: Any, position: tuple[Any, ...]) -> Any:
+    return utils.memref_ptr(_window(array, position, 1))
 
 
 def run_ptx(code: str, operands: Any = (), constraints: str = "") -> None:

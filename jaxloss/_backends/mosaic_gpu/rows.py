@@ -1,7 +1,7 @@
 """Runs a row formula on a row held in shared memory: one read, one write.
 
-A long row is split over the blocks of a cluster, which exchange their maxima and sums
-through each other's shared memory. Many short rows go to `short_rows` instead.
+A long row is split over several blocks, which exchange their maxima and sums through a
+`Mailbox`. Many short rows go to `short_rows` instead.
 """
 
 import dataclasses
@@ -17,8 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hardware import Gpu
 from jaxloss._backends.mosaic_gpu import geometry, short_rows
-from jaxloss._backends.mosaic_gpu.cluster import Mailbox
+from jaxloss._backends.mosaic_gpu.intrinsics import wait_for_copies
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
+from jaxloss._backends.mosaic_gpu.mailbox import Mailbox
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.formula import Row, Tile
 from jaxloss._core.job import Job
@@ -26,7 +27,7 @@ from jaxloss._core.mesh import pick_each
 from jaxloss._core.numerics import lowest, padded, round_up
 from jaxloss._core.operands import Key, Operands, Wanted
 
-_LISTED = "gradient of the listed classes"
+_LISTED, _MAIL = "gradient of the listed classes", "mail"
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands:
@@ -65,12 +66,14 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
     staged, values = geometry.staged(job, operands), (Key.LOSS, *job.statistics)
 
     def rows(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
-        tiles = RowTiles(table, refs, index, lax.axis_index("block") if cut.blocks > 1 else 0)
+        index, block = lax.div(index, cut.blocks), lax.rem(index, cut.blocks)
+        tiles = RowTiles(table, refs, index, block if cut.blocks > 1 else 0)
+        mailbox = Mailbox(outputs[_MAIL], index, block) if cut.blocks > 1 else None
         per_row = tiles.per_row()
         keep = per_row.pop(Key.WHERE, None)
 
         def work() -> Operands:
-            row = _ResidentRow(tiles, scratch, staged, classes)
+            row = _ResidentRow(tiles, scratch, mailbox, classes)
             found, gradients = job.row_terms(row, per_row)
             if wanted:
                 row.write({name: outputs[name] for name in wanted}, gradients)
@@ -87,19 +90,17 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
         for name, value in (work() if keep is None else lax.cond(keep, work, skip)).items():
             outputs[name][index] = value
 
-    types = dict.fromkeys(values, jax.ShapeDtypeStruct((table.rows,), job.dtype))
+    types: Refs = dict.fromkeys(values, jax.ShapeDtypeStruct((table.rows,), job.dtype))
     types |= {name: table.output(dtype) for name, dtype in wanted.items()}
     if Key.INDICES in operands and wanted:
         types[_LISTED] = jax.ShapeDtypeStruct(
             (table.rows, operands[Key.INDICES].shape[-1]), job.dtype
         )
-    scratch: Refs = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
-    scratch["loaded"] = plgpu.Barrier(num_arrivals=len(staged))
     if cut.blocks > 1:
-        scratch |= Mailbox.scratch(cut.blocks)
-    found = launch(
-        rows, table.matrices, types, grid=table.rows, scratch=scratch, cluster=cut.blocks
-    )
+        types[_MAIL] = Mailbox.empty(table.rows, cut.blocks)
+    scratch = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
+    found = launch(rows, table.matrices, types, grid=table.rows * cut.blocks, scratch=scratch)
+    found.pop(_MAIL, None)
     if _LISTED in found:
         indices = jnp.where(operands.get(Key.WHERE, True), operands[Key.INDICES], -1)
         indices = jnp.broadcast_to(indices, (*shape[:-1], indices.shape[-1])).reshape(
@@ -140,20 +141,13 @@ def _listed(job: Job, operands: Operands, classes: int) -> Operands:
 class _ResidentRow(Row):
     """A `Row` whose interior is copied to shared memory, and whose edges sit in registers."""
 
-    def __init__(self, tiles: RowTiles, scratch: Refs, staged: list[str], classes: int):
-        self._tiles, self._scratch, self._staged = tiles, scratch, staged
+    def __init__(self, tiles: RowTiles, held: Refs, mailbox: Mailbox | None, classes: int):
+        self._tiles, self._held, self._mailbox = tiles, held, mailbox
         self.names, self.size = frozenset(tiles.table.per_column), classes
-        share = Span(tiles.start, tiles.cut.length, tiles.cut.vector)
-        for name in staged:
-            plgpu.copy_gmem_to_smem(
-                tiles.window(tiles.refs[name], share),
-                scratch[name],
-                scratch["loaded"],
-                oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-            )
+        for name, ref in held.items():
+            tiles.start_copy(name, ref)
         self._edges = [(span, self._tile(span)) for span in tiles.edges()]
         self._arrived = False
-        self._mailbox = Mailbox(scratch, tiles.block) if tiles.cut.blocks > 1 else None
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
         return self._reduce(lambda _, tile: of(tile), jnp.maximum, jnp.max, lowest(jnp.float32))
@@ -206,7 +200,7 @@ class _ResidentRow(Row):
         self, of: Callable, combine: Callable, collapse: Callable, start: float
     ) -> Operands:
         if not self._arrived:
-            plgpu.barrier_wait(self._scratch["loaded"])
+            wait_for_copies()
             self._arrived = True
 
         def step(index: Array, carried: Operands) -> Operands:
@@ -223,16 +217,13 @@ class _ResidentRow(Row):
             )
             owned = self._tiles.block == 0
             found = jax.tree.map(lambda a, b: combine(a, jnp.where(owned, b, start)), found, edges)
-        return self._mailbox.reduce(found, combine) if self._mailbox else found
+        return self._mailbox.reduce(found, collapse, start) if self._mailbox else found
 
     def _step(self, step: Any) -> tuple[Span, Tile]:
         span = self._tiles.span(step)
         # The mask changes nothing, but proves to the compiler that wide loads are aligned.
         window = pl.ds((span.start - self._tiles.start) & -geometry.LINE, span.size)
-        held = {
-            name: plgpu.load(self._scratch[name].at[window], layout=span.layout)
-            for name in self._staged
-        }
+        held = {k: plgpu.load(ref.at[window], layout=span.layout) for k, ref in self._held.items()}
         return span, self._tile(span, held)
 
     def _tile(self, span: Span, held: Operands | None = None) -> Tile:

@@ -20,7 +20,9 @@ from jaxloss._backends.mosaic_gpu.intrinsics import (
     exchanged,
     gather,
     scatter,
+    start_copy,
     synchronise_warpgroup,
+    wait_for_copies,
 )
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import Span
@@ -44,9 +46,9 @@ def terms_and_gradients(job: Job, operands: Operands, wanted: Wanted, team: Team
 
     def short_rows(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
         kind = _PackedRows if team.is_packed else _StridedRows
-        row = kind(job, team, shape, index * size, refs, {name: scratch[name] for name in staged})
+        row = kind(job, team, shape, index * size, refs, scratch)
         per_row = row.per_row()
-        row.load(scratch)
+        row.load()
         found, gradients = job.row_terms(row, per_row)
         if wanted:
             row.write({name: outputs[name] for name in wanted}, gradients)
@@ -60,8 +62,7 @@ def terms_and_gradients(job: Job, operands: Operands, wanted: Wanted, team: Team
     types |= dict.fromkeys(per_example, jax.ShapeDtypeStruct((blocks * size,), job.dtype))
     types |= {name: jax.ShapeDtypeStruct(flat[name].shape, flat[name].dtype) for name in wanted}
     held = LANES * team.repeats * ceil_div(shape[axis], team.lanes)
-    scratch: Refs = {name: plgpu.SMEM((held,), flat[name].dtype) for name in staged}
-    scratch |= {"loaded": plgpu.Barrier(num_arrivals=len(staged))} if team.is_packed else {}
+    scratch = {name: plgpu.SMEM((held,), flat[name].dtype) for name in staged}
     found = launch(short_rows, flat, types, grid=blocks, scratch=scratch)
     found |= {name: found[name][:count] for name in per_example}
     shapes = {Key.LOSS: (-1, *[1] * (len(shape) - 1))} | dict.fromkeys(per_example, terms)
@@ -157,7 +158,7 @@ class _Rows(Row):
 class _StridedRows(_Rows):
     """Neighbouring threads read neighbouring elements, and each keeps its own."""
 
-    def load(self, _: Refs) -> None:
+    def load(self) -> None:
         rounds = ceil_div(self._steps, _LOADS)
         each = ceil_div(self._steps, rounds)
 
@@ -194,13 +195,10 @@ class _StridedRows(_Rows):
 class _PackedRows(_Rows):
     """A thread for each row, and the block's rows are copied in and out as one piece."""
 
-    def load(self, scratch: Refs) -> None:
+    def load(self) -> None:
         def whole() -> None:
             for name, held in self._held.items():
-                in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
-                source = self._window(self._refs[name])
-                plgpu.copy_gmem_to_smem(source, held, scratch["loaded"], oob_mode=in_bounds)
-            plgpu.barrier_wait(scratch["loaded"])
+                start_copy(self._refs[name], (self._first * self.size,), held)
 
         def some(places: Array) -> None:
             for name, held in self._held.items():
@@ -208,7 +206,7 @@ class _PackedRows(_Rows):
                 scatter(held, places, found, self._layout)
 
         self._copy(whole, some)
-        synchronise_warpgroup()
+        wait_for_copies()
 
     def write(self, destinations: Refs, of: Callable[[Tile], Operands]) -> None:
         @pl.loop(0, self.size)

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.mosaic_gpu.geometry import LANES, LINE, Cut
-from jaxloss._backends.mosaic_gpu.intrinsics import load_bytes, prefetch
+from jaxloss._backends.mosaic_gpu.intrinsics import load_bytes, prefetch, start_copy
 from jaxloss._backends.mosaic_gpu.launch import Refs, filled
 from jaxloss._core.job import Job
 from jaxloss._core.numerics import ceil_div, padded, round_up
@@ -183,6 +183,10 @@ class RowTiles:
                 if name not in self.table.shared:
                     prefetch(self.refs[name], self._locate(name, span.start, 1), span.size)
 
+    def start_copy(self, name: str, held: Any) -> None:
+        """Of this block's share of a full-sized operand, to shared memory."""
+        start_copy(self.refs[name], self._locate(name, self.start, 1), held)
+
     def element(self, name: str, column: Array) -> Array:
         ref, position = self.refs[name], self._locate(name, column, 1)
         is_bool = ref.dtype == jnp.bool_
@@ -191,12 +195,9 @@ class RowTiles:
     def decoded(self, name: str, value: Array) -> Array:
         return self.table.job.decoded(name, value != 0 if name in self.table.bools else value)
 
-    def window(self, ref: Any, span: Span) -> Any:
-        """The part of a full-sized operand or output that `span` covers."""
-        return _window(ref, self._locate("logits", span.start, span.vector), span)
-
     def store(self, ref: Any, span: Span, values: Array) -> None:
-        self.window(ref, span)[...] = values.astype(ref.dtype)
+        position = self._locate("logits", span.start, span.vector)
+        _window(ref, position, span)[...] = values.astype(ref.dtype)
 
     def _locate(self, name: str, column: Any, vector: int) -> tuple[Any, ...]:
         cut, row = self.cut, self.row_of(name)

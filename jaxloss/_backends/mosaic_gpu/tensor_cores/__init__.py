@@ -1,9 +1,9 @@
-"""`LinearLogits` on Hopper's tensor cores: two engines for `head`, and `grouped` divergences."""
+"""`LinearLogits` on tensor cores: three engines for `head`, and `grouped` divergences."""
 
 from functools import partial
 
 from jaxloss._backends import head
-from jaxloss._backends.hardware import HOPPER, Gpu
+from jaxloss._backends.hardware import Gpu
 from jaxloss._backends.head import plan, problem
 from jaxloss._backends.head.types import Engine
 from jaxloss._core.backend import Target
@@ -21,8 +21,8 @@ from jaxloss._core.operands import (
 
 
 def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
-    if gpu.capability != HOPPER:
-        return "the tensor-core kernels need compute capability 9.0 exactly"
+    if not gpu.has_wgmma and (obstacle := _needs_wgmma(job, operands)):
+        return f"the tensor-core kernels need compute capability 9.0 for {obstacle}"
     obstacle = problem.unsupported_layer(operands)
     if not _has_groups(job, operands):
         obstacle = problem.unsupported(job, operands)
@@ -37,19 +37,28 @@ def unsupported(job: Job, operands: Operands, gpu: Gpu) -> str | None:
     return None
 
 
-def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
+def _needs_wgmma(job: Job, operands: Operands) -> str | None:
+    if not job.by_row or _has_groups(job, operands):
+        return "a sigmoid loss, CLIP or a divergence"
+    return "the rank" if "rank" in job.statistics else problem.unsupported_layer(operands)
+
+
+def preferred(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Target) -> bool:
     sizes = problem.problem_of(job, operands, target)
     if not _has_groups(job, operands):
         dtype = problem.stored_dtype(job, operands, True)
         sizes = problem.engine_problem(job, operands, wanted, target, dtype)
     has_cap = Part.SOFTCAP.of() in operands or Part.OUTER.of() in operands
-    return wanted == _written(job, operands, wanted) and plan.suits_tensor_cores(sizes, has_cap)
+    suits = plan.suits_tensor_cores(sizes, has_cap) if gpu.has_wgmma else plan.suits_cublas(sizes)
+    return suits and wanted == _written(job, operands, wanted)
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Target) -> Operands:
-    from jaxloss._backends.mosaic_gpu.tensor_cores import grouped, narrow, wide
+    from jaxloss._backends.mosaic_gpu.tensor_cores import cublas, grouped, narrow, wide
 
     def engine(chosen: plan.Plan) -> Engine:
+        if not gpu.has_wgmma:
+            return cublas.Cublas(job, chosen, dtype, target)
         if chosen.is_narrow:
             return narrow.Narrow(chosen, target)
         return wide.Wide(chosen, dtype, target, clusters)
@@ -59,7 +68,8 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu, target: Tar
         run = partial(grouped.evaluate, _differentiated_side(wanted), clusters)
     else:
         dtype = problem.stored_dtype(job, operands, True)
-        run = partial(head.on_an_engine, plan.on_tensor_cores, engine, dtype)
+        planner = plan.on_tensor_cores if gpu.has_wgmma else plan.beside_cublas
+        run = partial(head.on_an_engine, planner, engine, dtype)
     return run(job, operands, wanted, target) if wanted else {}
 
 

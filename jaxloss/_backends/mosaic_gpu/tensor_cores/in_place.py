@@ -12,9 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.head.plan import PAIRED_GROUP as GROUP
 from jaxloss._backends.mosaic_gpu.launch import launch
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, load_spread, swizzled
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, load_spread
 
 _SHAPE, _STARTS = (TILE, TILE), range(0, GROUP, TILE)
+_LAYOUT = plgpu.Layout.WGMMA_UPCAST_4X  # A thread has 8 neighbours in a row: one load of 16 bytes.
 
 
 def overwritten(
@@ -26,36 +27,28 @@ def overwritten(
     `of_classes` has `[1, C]`.
     """
     (first, *others), structure = jax.tree.flatten(blocks)
-    width, count = first.shape[1], 1 + len(others)
+    width = first.shape[1]
 
-    def overwrite(index: Array, refs: Any, output: Any, scratch: Any) -> None:
-        (others, of_rows, of_classes, live), (held, loaded) = refs, scratch
+    def overwrite(index: Array, refs: Any, output: Any, _: None) -> None:
+        others, of_rows, of_classes, live = refs
         row, column = lax.div(index, width // GROUP) * TILE, lax.rem(index, width // GROUP) * GROUP
-        window = pl.ds(row, TILE), pl.ds(column, GROUP)
 
-        def vectors(column: Array) -> tuple[Any, Any]:
+        def read(column: Array) -> tuple[Any, tuple]:
             def per_row(ref: Any) -> Array:
                 own = ref.at[lax.div(column, width // ref.shape[0])]
-                return load_spread(own, row, 0, _SHAPE)
+                return load_spread(own, row, 0, _SHAPE, _LAYOUT)
 
-            per_class = partial(load_spread, start=column, axis=1, shape=_SHAPE)
-            return jax.tree.map(per_row, of_rows), jax.tree.map(per_class, of_classes)
+            per_class = partial(load_spread, start=column, axis=1, shape=_SHAPE, layout=_LAYOUT)
+            windows = [ref.at[pl.ds(row, TILE), pl.ds(column, TILE)] for ref in (output, *others)]
+            tiles = [plgpu.load(window, layout=_LAYOUT, optimized=False) for window in windows]
+            vectors = jax.tree.map(per_row, of_rows), jax.tree.map(per_class, of_classes)
+            return windows[0], (tiles, *vectors)
 
         @pl.when(row < live[0])
-        def _() -> None:
-            for source, to in zip((output, *others), held, strict=True):
-                plgpu.copy_gmem_to_smem(source.at[window], to, loaded)
-            read = [vectors(column + start) for start in _STARTS]
-            plgpu.barrier_wait(loaded)
-            for start, own in zip(_STARTS, read, strict=True):
-                tiles = [ref[:, start : start + TILE].astype(jnp.float32) for ref in held]
-                found = of(jax.tree.unflatten(structure, tiles), *own)
-                held[0][:, start : start + TILE] = found.astype(first.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(held[0], output.at[window])
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        def of_live_rows() -> None:  # All loads come first, so that they overlap.
+            for to, (tiles, *vectors) in [read(column + start) for start in _STARTS]:
+                tiles = jax.tree.unflatten(structure, [x.astype(jnp.float32) for x in tiles])
+                to[...] = of(tiles, *vectors).astype(first.dtype)
 
     flat = jax.tree.map(jnp.transpose, of_rows), jax.tree.map(jnp.ravel, of_classes)
-    scratch = [swizzled(TILE, GROUP, dtype=first.dtype)] * count, plgpu.Barrier(num_arrivals=count)
-    grid = width // GROUP * len(first) // TILE
-    return launch(overwrite, (others, *flat, live), first, grid=grid, scratch=scratch)
+    return launch(overwrite, (others, *flat, live), first, grid=width // GROUP * len(first) // TILE)

@@ -36,14 +36,17 @@ def swizzled(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def spread(vector: Array, axis: int, shape: tuple[int, int]) -> Array:
+def spread(vector: Array, axis: int, shape: tuple[int, int], layout: Any = LAYOUT) -> Array:
     """A tile that varies only along `axis`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), LAYOUT)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
-def load_spread(ref: Any, start: Any, axis: int, shape: tuple[int, int]) -> Array:
+def load_spread(
+    ref: Any, start: Any, axis: int, shape: tuple[int, int], layout: Any = LAYOUT
+) -> Array:
     window = ref.at[pl.ds(start, shape[axis])]
-    return spread(plgpu.load(window, layout=LAYOUT.reduce(1 - axis), optimized=False), axis, shape)
+    vector = plgpu.load(window, layout=layout.reduce(1 - axis), optimized=False)
+    return spread(vector, axis, shape, layout)
 
 
 def tanh(x: Array) -> Array:

@@ -1,7 +1,6 @@
 """For deep features: one matmul stores its epilogue in half precision, and two more read it."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,19 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
-from jaxloss._backends.head import sums
 from jaxloss._backends.head.float16 import in_units
 from jaxloss._backends.head.plan import Plan
-from jaxloss._backends.head.storing import Storing, swept_types
+from jaxloss._backends.head.storing import Storing
 from jaxloss._backends.head.types import Block, Engine, Epilogue, Gradients, Swept
 from jaxloss._backends.mosaic_gpu.intrinsics import add_to_global
 from jaxloss._backends.mosaic_gpu.launch import launch
-from jaxloss._backends.mosaic_gpu.tensor_cores import epilogue as in_registers
 from jaxloss._backends.mosaic_gpu.tensor_cores import in_place, matmul
+from jaxloss._backends.mosaic_gpu.tensor_cores.epilogue import Inputs
 from jaxloss._backends.mosaic_gpu.tensor_cores.matmul import COLUMNS, ROWS, Matmul, Scratch
+from jaxloss._backends.mosaic_gpu.tensor_cores.strips import Strips
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, as_matrix, load_spread
 from jaxloss._core.backend import Target
 from jaxloss._core.numerics import ceil_div, padded, round_up
@@ -52,9 +51,7 @@ class Wide(Storing):
     def sweep(
         self, epilogue: Epilogue, block: Block, asked: Gradients, into: Swept | None = None
     ) -> Swept:
-        shape = len(block.features), self.plan.width
-        parts = shape[1] // COLUMNS, shape[1] // TILE
-        types = swept_types(epilogue, asked, *parts, shape, self.dtype)
+        types = Strips(epilogue, block, self.dtype).types(asked, self.plan.width)
         if not self.target.hardware:  # An export's blanks are zeros, at 1.6× the memory.
             return self._sweep(epilogue, block, into or types)
         # Given arrays in place of types, all sweeps of all blocks share one compilation.
@@ -63,44 +60,11 @@ class Wide(Storing):
 
     def _sweep(self, epilogue: Epilogue, block: Block, outputs: Swept) -> Swept:
         product = Matmul(False, self.plan.is_transposed, True, self.clusters)
-        starts, width = range(0, COLUMNS, TILE), self.plan.width
-        # One warpgroup's slow branch would hold up the whole cluster, so one hit is compared.
-        options: dict[str, Any] = {
-            "wanted": epilogue.sums,
-            "dtype": self.dtype,
-            "lists_hits": epilogue.sums.peak is None,
-        }
-        # Registers hold the vectors of two tiles, or all loads if none has a value for each class.
-        ahead = 1 if any(v.shape[1] > 1 for v in jax.tree.leaves(block.vectors)) else len(starts)
+        strips, width = Strips(epilogue, block, self.dtype), self.plan.width
 
-        def logits(index: Array, refs: in_registers.Inputs, outputs: Any, scratch: Scratch) -> None:
+        def logits(index: Array, refs: Inputs, outputs: Swept, scratch: Scratch) -> None:
             def begin(row: Array, column: Array, _: Array) -> Callable[[Array], None]:
-                def prepare(start: int) -> Callable:
-                    return in_registers.prepare(
-                        epilogue, block, refs, (row, column + start), **options
-                    )
-
-                def finish(products: Array) -> None:
-                    totals, rows = in_registers.no_sums(epilogue.sums), pl.ds(row, TILE)
-                    sends = itertools.count()
-                    for turn, start in enumerate(starts):
-                        prepared.extend(map(prepare, starts[turn + ahead :][:1]))
-                        stored, found = prepared[turn](products[:, start : start + TILE])
-                        totals = sums.merged(totals, found)
-                        for ref, values in zip(
-                            *map(jax.tree.leaves, (outputs.stored, stored)), strict=False
-                        ):
-                            if values.ndim == 1:  # The tile's units.
-                                ref[lax.div(column + start, TILE), rows] = values
-                            else:
-                                to = ref.at[rows, pl.ds(column + start, TILE)]
-                                matmul.send(scratch, next(sends), values, to)
-                    for ref, values in zip(outputs.sums, totals, strict=True):
-                        if ref is not None:
-                            ref[lax.div(column, COLUMNS), rows] = values
-
-                prepared = list(map(prepare, starts[:ahead]))
-                return finish
+                return strips.begin(refs, outputs, row, column, partial(matmul.send, scratch))
 
             factors = [
                 (refs.block.features, refs.block.matrix),
@@ -109,10 +73,8 @@ class Wide(Storing):
             depths = (features.shape[1] for features, _ in factors)
             product.run(index, factors, scratch, (refs.block.live[0], width, *depths), begin)
 
-        inputs = in_registers.inputs_of(block, width, options["lists_hits"])
-        return launch(
-            logits, inputs, outputs, **product.launch_options(block.matrix.dtype, self.dtype)
-        )
+        options = product.launch_options(block.matrix.dtype, self.dtype)
+        return launch(logits, strips.inputs(width), outputs, **options)
 
     def times_matrix(self, values: Array, block: Block) -> Array:
         return self._times_matrix(values, block.matrix, block.live)
