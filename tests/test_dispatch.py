@@ -206,6 +206,27 @@ def test_a_cpu_and_a_loss_on_probabilities_have_no_kernel(pretend_gpu):
             lowered(forced, *abstract(BY_NAME[name], LARGE), platform=platform)
 
 
+@over(["sigmoid", "focal_root", "binary", "integer", "softmax", "js", "linear", "linear_integer"])
+def test_only_a_tpu_is_asked_for_accurate_exponentials_and_logarithms(loss):
+    arguments = abstract(loss, (2**17, 64), jnp.float32)
+    for platform in ("tpu", "cpu"):
+        traced = jax.jit(step(loss)).trace(*arguments)
+        module = traced.lower(lowering_platforms=(platform,)).compiler_ir()
+        calls = [
+            op for op in inside(module.operation) if op.name.endswith((".exponential", ".log"))
+        ]
+        read = [
+            op for op in calls if any(op.result.uses)
+        ]  # JAX also leaves one that nothing reads.
+        assert {"HIGHEST" in str(op) for op in read} == {platform == "tpu"}
+
+
+def inside(operation):
+    for block in (block for region in operation.regions for block in region):
+        for op in block:
+            yield from (op.operation, *inside(op))
+
+
 def test_an_operand_that_no_backend_knows_is_refused():
     with pytest.raises(TypeError, match="has no operand wieghts"):
         compute(SIGMOID, {}, logits=np.zeros(3), labels=np.ones(3), wieghts=np.ones(3))

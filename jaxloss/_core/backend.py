@@ -14,7 +14,7 @@ from jaxloss._core.operands import Operands, Wanted
 class Target:
     """What a program is being compiled for."""
 
-    # "cpu", "cuda" or "other". None asks for plain code that JAX can differentiate.
+    # "cpu", "cuda", "tpu" or "other". None asks for plain code that JAX can differentiate.
     platform: str | None
     # Over how many devices the compiler may still split the arrays.
     devices: int = 1

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 # Minimax fit of (log1p(u) - u) / u**2 on [0, 1], highest power first.
@@ -21,22 +21,31 @@ _LOG1P_SERIES = (
     -0.4999818,
 )
 
-_reciprocal: ContextVar[Callable[[Array], Array]] = ContextVar("reciprocal", default=jnp.reciprocal)
+# A backend sets these while it traces a formula.
+RECIPROCAL: ContextVar[Callable[[Array], Array]] = ContextVar("reciprocal", default=jnp.reciprocal)
+ACCURACY: ContextVar[lax.AccuracyMode | None] = ContextVar("accuracy", default=None)
+
+
+@contextlib.contextmanager
+def using[T](setting: ContextVar[T], value: T) -> Iterator[None]:
+    token = setting.set(value)
+    try:
+        yield
+    finally:
+        setting.reset(token)
 
 
 def reciprocal(value: Array) -> Array:
     """`1 / value` for normal numbers, where a kernel can use a cheaper instruction."""
-    return _reciprocal.get()(value)
+    return RECIPROCAL.get()(value)
 
 
-@contextlib.contextmanager
-def using_reciprocal(function: Callable[[Array], Array]) -> Iterator[None]:
-    """Formulas that are traced inside this block take their `reciprocal` from `function`."""
-    token = _reciprocal.set(function)
-    try:
-        yield
-    finally:
-        _reciprocal.reset(token)
+def exp(value: Array) -> Array:
+    return lax.exp(value, accuracy=ACCURACY.get())
+
+
+def log(value: Array) -> Array:
+    return lax.log(value, accuracy=ACCURACY.get())
 
 
 def log1p_unit(u: Array) -> Array:
@@ -58,7 +67,7 @@ def log1p(u: Array) -> Array:
     series: Array | float = 1 / 17
     for power in range(15, 0, -2):
         series = series * (t * t) + 1 / power
-    return jnp.where(small, 2.0 * t * series, jnp.log(1.0 + u))
+    return jnp.where(small, 2.0 * t * series, log(1.0 + u))
 
 
 def times(weight: Array, value: Array) -> Array:
@@ -81,7 +90,7 @@ def power(base: Array, exponent: Array | int) -> Array:
     if isinstance(exponent, int):
         return base**exponent if exponent > 1 else base if exponent else jnp.ones_like(base)
     vanished = base <= 0
-    found = jnp.exp(exponent * jnp.log(jnp.where(vanished, 1.0, base)))
+    found = exp(exponent * log(jnp.where(vanished, 1.0, base)))
     return jnp.where(vanished & (exponent != 0), 0.0, found)
 
 

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core.numerics import at_least, finite, log1p, times
+from jaxloss._core.numerics import at_least, exp, finite, log1p, times
 
 
 class Entropy(NamedTuple):
@@ -78,7 +78,7 @@ class Softmax(NamedTuple):
     @property
     def missing(self) -> Array:
         """1 - p of the listed classes. A row of -inf has lost all."""
-        listed = jnp.exp(self.listed)
+        listed = exp(self.listed)
         return jnp.where(listed == 0, 1.0, (self.rest + (self.own - listed)) / self.total)
 
     @property
@@ -162,7 +162,7 @@ def at_listed(softmax: Softmax, slopes: Slopes, others: Array | float = 0.0) -> 
 
     A class's own slope meets 1 - p, which must not come from a subtraction.
     """
-    along = LogitGrad.of(softmax, slopes, others).along(jnp.exp(softmax.listed), softmax.listed)
+    along = LogitGrad.of(softmax, slopes, others).along(exp(softmax.listed), softmax.listed)
     return along + slopes.log_probs * softmax.missing
 
 

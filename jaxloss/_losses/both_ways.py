@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxloss._core.formula import Formula, Operand, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
+from jaxloss._core.numerics import exp
 from jaxloss._losses.one_label import softmax_cross_entropy_with_integer_labels
 from jaxloss._losses.pairs import Call, Pairs
 from jaxloss._pipeline import arguments
@@ -143,11 +144,11 @@ def _mean(call: Call, pairs: Pairs, terms: Array) -> Array:
 
 
 def _others(logits: Array, labels: Array) -> Array:
-    return jnp.where(labels, 0.0, jnp.exp(logits))
+    return jnp.where(labels, 0.0, exp(logits))
 
 
 def _misses(logits: Array, labels: Array, of_row: Array, of_column: Array, **_: Array) -> Array:
-    return jnp.where(labels, 0.0, jnp.exp(logits - of_row) + jnp.exp(logits - of_column))
+    return jnp.where(labels, 0.0, exp(logits - of_row) + exp(logits - of_column))
 
 
 def _slope_of_the_loss(logits: Array, labels: Array, at_match: Array, **known: Array) -> Array:

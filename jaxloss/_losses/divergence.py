@@ -11,7 +11,7 @@ from jax import Array
 from jaxloss._core.domains import POSITIVE, ROUNDING, Domain
 from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.numerics import at_least, log1p, poison
+from jaxloss._core.numerics import at_least, exp, log, log1p, poison
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._pipeline.loss import compute
 
@@ -64,12 +64,12 @@ def _kl_rule(log_predictions: Array, targets: Array, **flags: bool) -> Array:
 def _target(targets: Array, log_target: bool = False, **_: bool) -> tuple[Array, Array, Array]:
     """Where the target has mass, that mass, and its log. NaN has mass, so that it shows."""
     if log_target:
-        present = jnp.exp(targets) != 0
+        present = exp(targets) != 0
         log_mass = jnp.where(present, targets, 0.0)
-        return present, jnp.exp(log_mass), log_mass
+        return present, exp(log_mass), log_mass
     present = ~(targets <= 0)
     mass = jnp.where(present, targets, 1.0)
-    return present, mass, jnp.log(mass)
+    return present, mass, log(mass)
 
 
 def _kl_formula(targets: Domain | None) -> Formula:
@@ -132,9 +132,9 @@ def _pairing(row: Row, inverse_temperature: Array | float) -> Callable[[Tile], _
 
     def pair(tile: Tile) -> _Pair:
         log_q, log_p = (row.scaled(side(tile), inverse_temperature) for side in (student, teacher))
-        p = jnp.exp(log_p)
+        p = exp(log_p)
         log_ratio = log_p - log_q + tile["within"] if "within" in tile else log_p - log_q
-        return _Pair(log_q, log_p, jnp.exp(log_q), p, jnp.where(p == 0, 0.0, log_ratio))
+        return _Pair(log_q, log_p, exp(log_q), p, jnp.where(p == 0, 0.0, log_ratio))
 
     return pair
 
@@ -152,7 +152,7 @@ class _KLSaved(NamedTuple):
 
     def merged(self, tile: Tile) -> dict[str, tuple[Array, Array]]:
         def side(exponentials: Array, total: Array) -> tuple[Array, Array]:
-            return jnp.log(total) / self.inverse_temperature, exponentials * (
+            return log(total) / self.inverse_temperature, exponentials * (
                 1.0 / at_least(total, 1.0)
             )
 
@@ -176,7 +176,7 @@ def _softmax_kl_forward(row: Row, temperature: Array | None = None) -> tuple[Arr
     gap, ratio, surplus = sums["gap"] / p_total, q_total / p_total, sums["surplus"] / p_total
     # Totals that nearly agree are compared through the sum of the differences.
     near = jnp.abs(surplus) < 0.25
-    loss = gap + jnp.where(near, log1p(jnp.where(near, surplus, 0.0)), jnp.log(ratio))
+    loss = gap + jnp.where(near, log1p(jnp.where(near, surplus, 0.0)), log(ratio))
     whole, part = near.astype(ratio.dtype), jnp.where(near, surplus, ratio)
     saved = _KLSaved(
         pair,
@@ -288,15 +288,15 @@ def _js_forward(row: Row, beta: Array, temperature: Array | None = None) -> tupl
         return jnp.maximum(row.scaled(logits, inverse_temperature), -1e30)
 
     totals = row.sum(
-        lambda tile: {"q": jnp.exp(cooled(student(tile))), "p": jnp.exp(cooled(teacher(tile)))}
+        lambda tile: {"q": exp(cooled(student(tile))), "p": exp(cooled(teacher(tile)))}
     )
-    q_offset = jnp.log(at_least(totals["q"], 1.0))
-    p_offset = jnp.log(totals["p"]) * poison(totals["p"] > 0, totals["p"])
+    q_offset = log(at_least(totals["q"], 1.0))
+    p_offset = log(totals["p"]) * poison(totals["p"] > 0, totals["p"])
 
     def sides(tile: Tile) -> list[tuple[Array, Array, Array]]:
         log_q, log_p = cooled(student(tile)) - q_offset, cooled(teacher(tile)) - p_offset
-        q, p = jnp.exp(log_q), jnp.exp(log_p)
-        log_m = jnp.log(beta * p + ((1.0 - beta) * q + 1e-30))
+        q, p = exp(log_q), exp(log_p)
+        log_m = log(beta * p + ((1.0 - beta) * q + 1e-30))
         return [(log_q, q, log_q - log_m), (log_p, p, log_p - log_m)]
 
     def summands(tile: Tile) -> dict[str, Array]:

@@ -26,7 +26,7 @@ from jaxloss._core.formula import (
 )
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.negatives import MARGIN
-from jaxloss._core.numerics import finite, lowest, power, surprise_per_miss, times
+from jaxloss._core.numerics import exp, finite, lowest, power, surprise_per_miss, times
 from jaxloss._core.options import Axis, AxisName, Input, Options, Statistic, explains_options
 from jaxloss._core.softmax import Entropy, LogitGrad, Objective, Slopes, Softmax, Uniform, at_listed
 from jaxloss._losses.softmax import (
@@ -123,12 +123,12 @@ def _forward(
     smooths = "label_smoothing" in options
 
     def others(tile: Tile) -> Array:
-        return row.replaced(tile, jnp.exp(logits(tile)), labels, 0.0)
+        return row.replaced(tile, exp(logits(tile)), labels, 0.0)
 
     def summands(tile: Tile) -> dict[str, Array]:
         x, found = logits(tile), {"rest": others(tile)}
         if "entropy" in statistics:
-            found.update(apart_from_peak(x), drop=jnp.exp(x) * -finite(x))
+            found.update(apart_from_peak(x), drop=exp(x) * -finite(x))
         if smooths and "class_weights" in tile:
             weights = class_weights_of(tile)
             # The mass shows an infinite weight. Here it would be NaN at the peak.
@@ -147,7 +147,7 @@ def _forward(
         peak,
         listed := logits(at_label),
         class_weights_of(at_label),
-        jnp.exp(listed),
+        exp(listed),
         sums["rest"],
         Entropy(0.0, excess_of(sums), sums["drop"]) if "entropy" in statistics else None,
         uniform,

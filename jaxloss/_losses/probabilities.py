@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxloss._core.domains import BINARY_LABEL, CLASS_MASS, ROUNDING, Domain
 from jaxloss._core.formula import Formula, Operand, Role, Row, Term, Tile, unmasked
-from jaxloss._core.numerics import at_least, log1p_unit, reciprocal
+from jaxloss._core.numerics import at_least, log, log1p_unit, reciprocal
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._losses.softmax import mass_of, poison_of_labels
 from jaxloss._pipeline import arguments
@@ -68,7 +68,7 @@ def _binary_forward(probs: Array, labels: Array) -> Array:
     # One logarithm and a series give both logs. The rarer outcome's probability is exact.
     likely = probs > 0.5
     rare = jnp.where(likely, 1 - probs, probs)
-    log_rare = jnp.where(rare == 0, -jnp.inf, jnp.log(jnp.where(rare == 0, 1.0, rare)))
+    log_rare = jnp.where(rare == 0, -jnp.inf, log(jnp.where(rare == 0, 1.0, rare)))
     log_rare = at_least(log_rare, PADDLE_LOG_FLOOR)
     log_common = -log1p_unit(rare * reciprocal(1 - rare))
     log_p, log_q = jnp.where(likely, log_common, log_rare), jnp.where(likely, log_rare, log_common)
@@ -197,7 +197,7 @@ _CATEGORICAL = Formula(
 
 
 def _surprise(probs: Array) -> Array:
-    return -jnp.log(at_least(probs, CAFFE2_PROBABILITY_FLOOR))
+    return -log(at_least(probs, CAFFE2_PROBABILITY_FLOOR))
 
 
 def _surprise_slope(probs: Array) -> Array:

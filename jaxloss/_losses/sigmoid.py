@@ -16,6 +16,8 @@ from jaxloss._core.formula import Formula, Operand, Role, Term
 from jaxloss._core.linear_logits import LinearLogits
 from jaxloss._core.numerics import (
     at_least,
+    exp,
+    log,
     log1p_unit,
     lowest,
     power,
@@ -210,10 +212,10 @@ def _focus(x: _Folded, yes: Array, gamma: Array | int) -> tuple[Array, Array]:
         lower_power = power(miss, gamma - 1)
         return lower_power * miss, gamma * lower_power * (lean * x.tail)
     vanished = miss <= 0
-    log_miss = jnp.log(jnp.where(vanished, 1.0, miss))
-    focus = jnp.where(vanished & (gamma != 0), 0.0, jnp.exp(gamma * log_miss))
+    log_miss = log(jnp.where(vanished, 1.0, miss))
+    focus = jnp.where(vanished & (gamma != 0), 0.0, exp(gamma * log_miss))
     # Dividing by a tiny `miss` would overflow in the second derivative.
-    return focus, gamma * focus * lean * jnp.exp(-x.distance - log_miss)
+    return focus, gamma * focus * lean * exp(-x.distance - log_miss)
 
 
 _FOCAL = Formula(
@@ -290,7 +292,7 @@ def _two_sides(
     # `1 - m` comes from `q`, which is exact where `p` is nearly 1.
     m, spared = at_least(p - margin, 0.0), at_least(q + margin, _LEAST_SPARED)
     inverse = reciprocal(spared)
-    surprise = jnp.where(m < 0.5, log1p_unit(jnp.minimum(m * inverse, 2.0)), -jnp.log(spared))
+    surprise = jnp.where(m < 0.5, log1p_unit(jnp.minimum(m * inverse, 2.0)), -log(spared))
     # Without a margin, `q` can underflow. The product is 0, and there for its slope.
     is_floored = (margin == 0) & (q < _LEAST_SPARED)
     surprise = jnp.where(is_floored, x.distance - margin * inverse, surprise)
@@ -351,5 +353,5 @@ def _fold(logits: Array) -> _Folded:
     # JAX differentiates abs at 0 as on the positive side. With every select on that side
     # too, the formulas are one smooth branch there, and all their derivatives are right.
     distance = jnp.abs(logits)
-    tail = jnp.exp(-distance)
+    tail = exp(-distance)
     return _Folded(logits >= 0, distance, tail, reciprocal(1.0 + tail))

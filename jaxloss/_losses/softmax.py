@@ -23,7 +23,7 @@ from jaxloss._core.formula import (
     unmasked,
 )
 from jaxloss._core.linear_logits import LinearLogits
-from jaxloss._core.numerics import at_least, log1p, poison, times
+from jaxloss._core.numerics import at_least, exp, log1p, poison, times
 from jaxloss._core.operands import Key
 from jaxloss._core.options import Axis, AxisName, Input, Options, explains_options
 from jaxloss._core.softmax import Slopes, Softmax, required
@@ -107,7 +107,7 @@ def _dense_rule(tile: Tile, cotangent: Array, saved: _DenseSaved) -> dict[str, A
 
 def surplus(logits: Array, labels: Array, mass: Array, excess: Array) -> Array:
     """`mass * p - labels`, times the softmax's denominator."""
-    return (mass * jnp.exp(logits) - labels) - labels * excess
+    return (mass * exp(logits) - labels) - labels * excess
 
 
 def cross_entropy(
@@ -154,7 +154,7 @@ def apart_from_peak(logits: Array) -> dict[str, Array]:
     # 1 at the peak and 0 in the tail. A step would count twice, or never, a logit that
     # XLA computes anew for each sum and rounds differently.
     peak = jnp.minimum(jnp.maximum(4.0 * logits + 2.0, 0.0), 1.0)
-    return {"tail": jnp.exp(logits) - peak, "peaks": peak}
+    return {"tail": exp(logits) - peak, "peaks": peak}
 
 
 def excess_of(sums: dict[str, Array]) -> Array:

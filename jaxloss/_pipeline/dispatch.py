@@ -13,12 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad, mlir, partial_eval
 
 from jaxloss._backends import BACKENDS
 from jaxloss._core.backend import Backend, Target
 from jaxloss._core.job import Job
+from jaxloss._core.numerics import ACCURACY, using
 from jaxloss._core.operands import COTANGENT_OF, Key, Operands, Wanted
 from jaxloss._pipeline.arguments import require_choice
 from jaxloss._pipeline.forward_mode import tangents_of
@@ -87,7 +88,8 @@ def _lower(platform: str, context: Any, *values: Any, job: Job, **parameters: An
         shardings = [type_.sharding for type_ in context.avals_out]
         axes = shardings[0].mesh.explicit_axes
         run = jax.sharding.auto_axes(run, axes=axes, out_sharding=shardings)
-    with arithmetic_of(job):
+    accuracy = lax.AccuracyMode.HIGHEST if platform == "tpu" else None  # Its default is coarse.
+    with arithmetic_of(job), using(ACCURACY, accuracy):
         return mlir.lower_fun(run)(context, *values)
 
 
@@ -155,7 +157,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 primitive = define("jaxloss_evaluate", _result_types, _batch)
 mlir.register_lowering(primitive, partial(_lower, "other"))
-for _platform in ("cpu", "cuda"):
+for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(primitive, partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[primitive] = _jvp
 partial_eval.dce_rules[primitive] = _prune

@@ -18,7 +18,7 @@ from jaxloss._backends.head.layer import BlockedLayer
 from jaxloss._backends.head.plan import LISTED_AT_ONCE
 from jaxloss._backends.head.types import Block, Gradients, Stored, Sums, Tile, Vectors
 from jaxloss._core import mesh
-from jaxloss._core.numerics import lowest, times
+from jaxloss._core.numerics import exp, lowest, times
 from jaxloss._core.softmax import Entropy, Softmax, Uniform
 
 # A logit this far above the shift risks overflow, or underflow in its example's factor.
@@ -61,9 +61,9 @@ class Exponentials:
         logits = logits_of(tile.vectors, tile.products, tile.tanh)
         counted, gap = unmasked(logits, -jnp.inf), None
         if self.has_margin:  # The label's own logit must not count as the peak.
-            others = jnp.exp((counted := jnp.where(tile.hits, -jnp.inf, counted)) - inputs.shift)
+            others = exp((counted := jnp.where(tile.hits, -jnp.inf, counted)) - inputs.shift)
         else:
-            others = jnp.where(tile.hits, 0.0, jnp.exp(counted - inputs.shift))
+            others = jnp.where(tile.hits, 0.0, exp(counted - inputs.shift))
         rivals = None
         if inputs.of_label is not None:
             rivals = unmasked(jnp.where((logits >= inputs.of_label) & ~tile.hits, 1.0, 0.0), 0.0)
@@ -180,7 +180,7 @@ def summaries(forward: Forward, listed: Listed, uniform: Uniform | None, classes
         jnp.where(is_infinite, jnp.inf, forward.shift),
         t,
         (listed.columns >= 0).astype(t.dtype),
-        jnp.exp(anchor),
+        exp(anchor),
         totals.total,
         None if totals.drop is None else _entropy(totals, totals.peak - forward.shift, anchor),
         uniform,
@@ -191,7 +191,7 @@ def summaries(forward: Forward, listed: Listed, uniform: Uniform | None, classes
 
 def _entropy(totals: Sums, peak: Array, anchor: Array) -> Entropy:
     """Adds the anchor, which the sweep left out. `peak` and `anchor` are less the shift."""
-    own, top = jnp.exp(anchor), jnp.exp(peak)
+    own, top = exp(anchor), exp(peak)
     behind = jnp.minimum(peak - anchor, -lowest(peak.dtype))
     ties = jnp.round((totals.total - totals.below) / top) - 1.0
     about_anchor = anchor, totals.total / own, (totals.drop - behind * totals.total) / own

@@ -20,7 +20,7 @@ from jaxloss._backends.head.float16 import CEILING, Scaled, in_units, scaled, un
 from jaxloss._backends.head.second_look import SecondLook
 from jaxloss._backends.head.storing import Storing
 from jaxloss._backends.head.types import Block, Engine, Epilogue, Factored, Gradients, Stored, Swept
-from jaxloss._core.numerics import padded
+from jaxloss._core.numerics import log, padded
 from jaxloss._core.softmax import LogitGrad, required
 
 
@@ -91,7 +91,7 @@ def _largest(units: Stored, dz: Factored) -> Array:
     if dz.applied is not None:
         alpha, beta, gamma, peak, mean_drop = dz.applied
         # E (|c - log E| + 1) rises with E.
-        deviation = jnp.abs(peak - mean_drop - jnp.log(largest)) + 1
+        deviation = jnp.abs(peak - mean_drop - log(largest)) + 1
         largest *= jnp.abs(alpha) + (0.0 if beta is None else jnp.abs(beta) * deviation)
         if bounds.cap_slopes is not None and gamma is not None:
             largest += jnp.abs(gamma) * jnp.abs(required(dz.class_weights)).max()

@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxloss._backends.head.float16 import Scaled
 from jaxloss._backends.head.plan import Plan
 from jaxloss._backends.head.types import Block, Engine, Epilogue, Factored, Gradients, Stored, Swept
-from jaxloss._core.numerics import times
+from jaxloss._core.numerics import log, times
 from jaxloss._core.softmax import LogitGrad, required
 
 
@@ -77,7 +77,7 @@ class Storing(Engine):
 def applied(stored: Stored, dz: LogitGrad | None, class_weights: Array | None) -> Array:
     if dz is None:
         return stored.values
-    found = dz.along(stored.values, jnp.log(stored.values))
+    found = dz.along(stored.values, log(stored.values))
     if stored.cap_slopes is None:
         return found
     found -= 0.0 if dz.gamma is None else times(dz.gamma, required(class_weights))

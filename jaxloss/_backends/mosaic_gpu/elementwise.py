@@ -12,7 +12,7 @@ from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.job import Job, weighed
-from jaxloss._core.numerics import padded, using_reciprocal
+from jaxloss._core.numerics import RECIPROCAL, padded, using
 from jaxloss._core.operands import Key, Operands, Wanted
 
 _LONG_FORMULA = 40  # Operations in its rule.
@@ -79,7 +79,7 @@ def _stream(
             tile = {name: tiles.decoded(name, tiles.fetch(name, span)) for name in table.per_column}
             if Key.INDICES in refs:
                 tile["labels"] = tiles.positives(span)
-            with using_reciprocal(fast_reciprocal(span.layout)):
+            with using(RECIPROCAL, fast_reciprocal(span.layout)):
                 terms = weighed(
                     job.element_terms(per_row | tile), tile if waits else per_row | tile
                 )

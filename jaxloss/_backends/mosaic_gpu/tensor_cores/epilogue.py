@@ -16,7 +16,7 @@ from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import filled
 from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_spread, spread, tanh
 from jaxloss._core.negatives import Hidden
-from jaxloss._core.numerics import lowest, using_reciprocal
+from jaxloss._core.numerics import RECIPROCAL, lowest, using
 
 _SHAPE = (TILE, TILE)
 
@@ -111,7 +111,7 @@ def prepare(
         return per_example(indices.at[slot]) - first_class
 
     def of_tile(products: Array, hits: Array, mask: Any, entries: Any) -> tuple[Stored, Sums]:
-        with using_reciprocal(fast_reciprocal(LAYOUT)):
+        with using(RECIPROCAL, fast_reciprocal(LAYOUT)):
             stored, summands = epilogue(Tile(products, hits, mask, vectors, tanh))
         values = stored.values if entries is None else jnp.where(hits, entries, stored.values)
         values = values if factor is None else values * factor
@@ -132,7 +132,9 @@ def prepare(
             return jnp.where(offsets(indices, slot) == columns(), columns(), marks)
 
         marks = plgpu.layout_cast(offsets(indices, first), LAYOUT)
-        return lax.fori_loop(first + 1, stop, mark, marks) == columns()
+        if indices.shape[0] > 1:  # Even a loop of no turns would spill registers.
+            marks = lax.fori_loop(first + 1, stop, mark, marks)
+        return marks == columns()
 
     def rare(products: Array) -> tuple[Stored, Sums]:
         hits, hidden = is_listed(refs.block.indices, *ranges[0]), refs.block.hidden

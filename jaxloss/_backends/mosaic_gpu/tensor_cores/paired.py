@@ -17,7 +17,7 @@ from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT, TILE, load_s
 from jaxloss._core.formula import Group, Row, Tile, unmasked
 from jaxloss._core.job import Job
 from jaxloss._core.linear_logits import cap_slope, finish
-from jaxloss._core.numerics import lowest, using_reciprocal
+from jaxloss._core.numerics import RECIPROCAL, lowest, using
 from jaxloss._core.operands import MATRICES, Key, Operands, Part, layer_parts, linear_sides, part_of
 from jaxloss._core.softmax import required
 
@@ -62,7 +62,7 @@ def sweep(clusters: int, side: str | None, job: Job, operands: Operands) -> Grou
 
             def store(*products: Array) -> None:
                 tile = dict(zip(sides, products, strict=True)) | {k: load(k) for k in small}
-                with using_reciprocal(fast_reciprocal(LAYOUT)):
+                with using(RECIPROCAL, fast_reciprocal(LAYOUT)):
                     found, rows = _of_a_group(job, sides, side, tile), pl.ds(row, TILE)
                 for ref, values in zip(
                     *map(jax.tree.leaves, (outputs[:2], found[:2])), strict=True
