@@ -83,7 +83,7 @@ def passes(check: Check) -> bool:
     arrays, first = (check.factors, check.labels), check.factors[0]
     default, xla = (jax.jit(jax.value_and_grad(partial(_ours, check, k))) for k in (None, "xla"))
     compiled = default.lower(*arrays).compile()
-    kernels = re.findall(r'op_name="[^"]*jaxloss_(\w+)', compiled.as_text() or "")
+    kernels = re.findall(r'mosaic_gpu.*?op_name="[^"]*jaxloss_(\w+)', compiled.as_text() or "")
     difference = float(_difference(compiled(*arrays), xla(*arrays)))
     time, lead = _milliseconds(partial(compiled, *arrays)), ""
     if importlib.util.find_spec("optax"):

@@ -5,6 +5,7 @@ import dataclasses
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # No test needs a fast matmul.
 
 import jax
 import pytest
@@ -42,10 +43,12 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
+    """A few forced kernels exist only for Hopper."""
+    is_another_gpu = "gpu" in item.keywords or item.config.getoption("as_gpu")
     try:
         return (yield)
     except ValueError as error:
-        if "gpu" in item.keywords and "need compute capability 9.0" in str(error):
+        if is_another_gpu and "need compute capability 9.0" in str(error):
             pytest.skip("needs a Hopper GPU")
         raise
 
@@ -93,13 +96,14 @@ def compile_as(monkeypatch):
 
 
 @pytest.fixture
-def pretend_gpu(monkeypatch):
+def pretend_gpu(monkeypatch, pytestconfig):
     """Lets a program be lowered for a GPU that is not here: an H100, until this is called."""
     if HAS_GPU:
         pytest.skip("the real GPU runs this")
 
     def pretend(**changes):
-        gpu = dataclasses.replace(hardware.GENERATIONS["H100"], **changes)
+        gpu = hardware.GENERATIONS[pytestconfig.getoption("as_gpu") or "H100"]
+        gpu = dataclasses.replace(gpu, **changes)
         monkeypatch.setattr(hardware, "gpu_of", lambda target: gpu if target.hardware else None)
 
     pretend()

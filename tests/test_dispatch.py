@@ -120,6 +120,29 @@ def test_blocks_are_sized_for_the_platform_that_is_exported_for():
         assert ("1024x16384xf32" in text) == is_whole
 
 
+@pytest.mark.parametrize(
+    ("gpu", "classes", "blocks"),
+    [
+        ({}, 163840, 16),
+        ({"multiprocessors": 78}, 163840, 8),
+        ({"multiprocessors": 78}, 262144, 1),
+        ({"capability": (8, 0)}, 65536, 1),
+    ],
+    ids=str,
+)
+def test_a_cluster_is_no_larger_than_the_gpu_allows(gpu, classes, blocks, pretend_gpu, monkeypatch):
+    from jaxloss._backends.mosaic_gpu import rows
+
+    pretend_gpu(**gpu)
+    clusters, launch = [], rows.launch
+    monkeypatch.setattr(
+        rows, "launch", lambda *a, **k: clusters.append(k["cluster"]) or launch(*a, **k)
+    )
+    loss = BY_NAME["integer"]
+    lowered(step(loss), *abstract(loss, (256, classes), jnp.float32))
+    assert clusters == [blocks]
+
+
 @pytest.mark.parametrize("name", hardware.GENERATIONS)
 @pytest.mark.parametrize("loss", ["sigmoid", "integer", "distillation", "linear_integer"])
 def test_default_takes_the_kernel_on_every_known_gpu(name, loss, pretend_gpu):
@@ -166,7 +189,7 @@ def test_data_parallel_training_keeps_the_kernel_where_that_is_safe(loss, mode, 
         ("sigmoid", LARGE, jnp.float64, {}, "not float64"),
         ("sigmoid", LARGE, jnp.float8_e4m3fn, {}, "not float8"),
         ("sigmoid", (2**28 + 1, 11), jnp.bfloat16, {}, "index in 32 bits"),
-        ("integer", (64, 2**21), jnp.bfloat16, {}, "does not fit"),
+        ("integer", (64, 2**22), jnp.bfloat16, {}, "does not fit"),
         ("integer", (64, 2**18), jnp.float32, {"multiprocessors": 8}, "does not fit"),
         ("integer", (64, 2**18), jnp.bfloat16, {"shared_memory": 2**15}, "does not fit"),
     ],
@@ -212,12 +235,9 @@ def test_only_a_tpu_is_asked_for_accurate_exponentials_and_logarithms(loss):
     for platform in ("tpu", "cpu"):
         traced = jax.jit(step(loss)).trace(*arguments)
         module = traced.lower(lowering_platforms=(platform,)).compiler_ir()
-        calls = [
-            op for op in inside(module.operation) if op.name.endswith((".exponential", ".log"))
-        ]
-        read = [
-            op for op in calls if any(op.result.uses)
-        ]  # JAX also leaves one that nothing reads.
+        names = "stablehlo.exponential", "stablehlo.log"
+        # JAX also leaves a plain call that nothing reads.
+        read = [op for op in inside(module.operation) if op.name in names and any(op.result.uses)]
         assert {"HIGHEST" in str(op) for op in read} == {platform == "tpu"}
 
 

@@ -87,6 +87,7 @@ CASES = [
     Case("integer_smooth_z", (67, 50257), BF16, {"where": (67,)}, gpu_only=True),
     Case("integer", (9, 128256), F32, {"weights": (9,)}, gpu_only=True),
     Case("integer", (9, 262144), F32, gpu_only=True),
+    Case("distillation", (67, 300007), F32, {"where": (67,)}, gpu_only=True),
     Case("softmax", (9, 50257), BF16, gpu_only=True),
     Case("distillation", (9, 151936), BF16, {"reduction": "none"}, gpu_only=True),
     Case("distillation", (9, 262144), BF16, gpu_only=True),

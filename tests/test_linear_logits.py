@@ -490,9 +490,15 @@ def test_a_layer_for_each_element_of_a_vmap(implementation):
 
 
 @pytest.mark.parametrize("path", ["interpreted"], indirect=True)
-@pytest.mark.parametrize(("depth", "name"), [(64, "log_prob"), (384, "entropy")])
-def test_each_tensor_core_engine_in_the_interpreter(depth, name, implementation):
-    """The slow tests take both through all their cases."""
+@pytest.mark.parametrize(
+    ("depth", "name", "capability"),
+    [(64, "log_prob", (9, 0)), (384, "entropy", (9, 0)), (40, "entropy", (8, 0))],
+)
+def test_each_tensor_core_engine_in_the_interpreter(
+    depth, name, capability, implementation, pretend_gpu
+):
+    """The slow tests take them through all their cases."""
+    pretend_gpu(multiprocessors=2, capability=capability)
     layer, labels, _ = Case("integer", (9, depth, 320), ("scale",)).draw()
 
     def total(matrices):

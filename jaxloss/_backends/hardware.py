@@ -13,10 +13,31 @@ class Gpu:
     multiprocessors: int
     # The most bytes that one block may have.
     shared_memory: int
+    is_assumed: bool = False
+
+    @property
+    def resident_blocks(self) -> int:
+        """So many surely run at once. An export may meet a MIG slice of 16 multiprocessors."""
+        return 16 if self.is_assumed else self.multiprocessors
 
     @property
     def is_known(self) -> bool:
         return any(self.capability == gpu.capability for gpu in GENERATIONS.values())
+
+    @property
+    def has_bulk_copies(self) -> bool:
+        return self.capability >= HOPPER
+
+    @property
+    def max_cluster(self) -> int:
+        """More than 8 blocks are not portable, and Mosaic aborts the process if they are refused.
+
+        A cluster lies within one of Hopper's 8 groups of multiprocessors. With more than
+        8 × 15 of those, some group has 16. An H20 or a MIG slice has fewer.
+        """
+        if self.capability < HOPPER:
+            return 1
+        return 16 if self.capability == HOPPER and self.multiprocessors > 8 * 15 else 8
 
     @property
     def has_wgmma(self) -> bool:
@@ -26,7 +47,6 @@ class Gpu:
 
 # A GPU of each compute capability that the kernels are checked for, from NVIDIA's CUDA Programming
 # Guide and data sheets. All have 64K registers in a multiprocessor, and up to 255 for a thread.
-# Only the kernels that use `wgmma` need clusters, or any other instruction that Ampere lacks.
 GENERATIONS = {
     "A100": Gpu(AMPERE, 108, 163 * 1024),
     "A10": Gpu((8, 6), 72, 99 * 1024),
@@ -36,7 +56,7 @@ GENERATIONS = {
     "RTX5090": Gpu((12, 0), 170, 99 * 1024),
 }
 # What a forced kernel is built for when the device is not known, as in an export.
-ANY_HOPPER = Gpu(HOPPER, 114, 227 * 1024)
+ANY_HOPPER = Gpu(HOPPER, 114, 227 * 1024, is_assumed=True)
 
 
 def gpu_of(target: Target) -> Gpu | None:

@@ -28,7 +28,6 @@ _ROUND, _ROUND_CHUNK, _ROUNDEST = 128, 512, 4096  # Round sizes spare XLA's matm
 # examples to pay for each pass over the kernel matrix.
 _CPU_CHUNK_BYTES, _CPU_BLOCK_BYTES, _CPU_ROWS = 8 * MIB, 256 * MIB, 256
 _LOGIT_BYTES = 4
-_SPARE = 1
 _SUMS_BYTES = 64  # What is kept for each example, beside its row.
 _TYPICAL_SIZE = 4096  # Stands in for a symbolic one.
 
@@ -226,7 +225,7 @@ def on_xla(problem: Problem, row_unit: int = 1, class_unit: int = _ROUND) -> Pla
         most = min(budget / (each * width), MAX_ROWS)
         rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else row_unit)
         # The products get the room that the block leaves.
-        room = share(problem, 1 / 20) + max(budget - rows * each * width, 0) * _SPARE
+        room = share(problem, 1 / 20) + max(budget - rows * each * width, 0)
         piece = _even_size(width, room / (4 * rows), class_unit)
     keeps = _keeps(problem, rows, width)
     walk = _stopping_walk(problem, rows, row_unit, may_taper=not keeps)

@@ -106,7 +106,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
         return {}
     if job.by_row:
         return rows.evaluate(job, operands, wanted, gpu)
-    return elementwise.evaluate(job, operands, wanted)
+    return elementwise.evaluate(job, operands, wanted, gpu)
 
 
 def _dense_block(target: Target, job: Job, operands: Operands, wanted: Wanted) -> Operands:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._backends.hardware import Gpu
 from jaxloss._backends.mosaic_gpu import geometry
 from jaxloss._backends.mosaic_gpu.intrinsics import fast_reciprocal
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
@@ -18,17 +19,17 @@ from jaxloss._core.operands import Key, Operands, Wanted
 _LONG_FORMULA = 40  # Operations in its rule.
 
 
-def evaluate(job: Job, operands: Operands, wanted: Wanted) -> Operands:
+def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands:
     shape = operands["logits"].shape
     column_axes = geometry.column_axes(job, operands)
     if math.prod(shape[len(shape) - column_axes :]) < geometry.MIN_WIDTH:
-        sums, gradients = _as_one_row(job, operands, wanted)
+        sums, gradients = _as_one_row(job, operands, wanted, gpu)
     else:
-        sums, gradients = _stream(job, operands, wanted, column_axes)
+        sums, gradients = _stream(job, operands, wanted, column_axes, gpu)
     return {Key.LOSS: sums.sum(job.sum_axes, keepdims=True)} | gradients
 
 
-def _as_one_row(job: Job, operands: Operands, wanted: Wanted) -> tuple[Array, Operands]:
+def _as_one_row(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> tuple[Array, Operands]:
     """Rows too narrow for a tile: spell out the broadcasts, and leave the sums to XLA."""
     shape, size = operands["logits"].shape, operands["logits"].size
     operands = job.with_dense_labels(operands)
@@ -39,7 +40,7 @@ def _as_one_row(job: Job, operands: Operands, wanted: Wanted) -> tuple[Array, Op
         return padded(jnp.broadcast_to(value, shape).ravel(), max(size, geometry.MIN_WIDTH))
 
     operands = {name: flat(name, value) for name, value in operands.items()}
-    outputs = _stream(dataclasses.replace(job, sum_axes=()), operands, wanted, 1)
+    outputs = _stream(dataclasses.replace(job, sum_axes=()), operands, wanted, 1, gpu)
     return jax.tree.map(lambda output: output[:size].reshape(shape), outputs)
 
 
@@ -58,7 +59,7 @@ def _lookahead(job: Job, operands: Operands) -> int:
 
 
 def _stream(
-    job: Job, operands: Operands, wanted: Wanted, column_axes: int
+    job: Job, operands: Operands, wanted: Wanted, column_axes: int, gpu: Gpu
 ) -> tuple[Array, Operands]:
     """Weighted terms, summed along the rows if the job sums there, and the gradient."""
     logits = operands["logits"]
@@ -90,12 +91,12 @@ def _stream(
             return span.counted(terms)
 
         def step(index: Array, sums: Array) -> Array:
-            tiles.prefetch(index + lookahead)
+            tiles.prefetch(index + lookahead, gpu.has_bulk_copies)
             return sums + process(tiles.span(index, may_overlap=False))
 
         def work() -> Array:
             for ahead in range(1, min(lookahead, cut.steps)):
-                tiles.prefetch(jnp.int32(ahead))
+                tiles.prefetch(jnp.int32(ahead), gpu.has_bulk_copies)
             # Only a row's last tile overlaps its neighbour, and the others need not pay for it.
             is_last = tiles.block == cut.blocks - 1
             steps = tiles.steps - (jnp.int32(is_last) if cut.overlaps else 0)

@@ -26,7 +26,10 @@ _RESIDENT_TILE = 2048
 _STREAMED_TILE = 1024  # With more, a long formula's registers leave room for only two blocks.
 _BLOCK_ELEMENTS = 8192
 _SLICE_BYTES = 32 * 1024  # Six such blocks share a multiprocessor and hide each other's waits.
-_MAX_BLOCKS = 32  # Of one row. Any GPU that an export is for holds so many at once.
+_LARGE_SLICE_BYTES = 72 * 1024
+_MAX_SLICE_BYTES = 96 * 1024
+_PORTABLE_CLUSTER = 8
+_MAX_BLOCKS = 64  # Of one row.
 _RESERVED_BYTES = 4 * 1024  # Of shared memory, for the driver and for sums across warps.
 _MAX_PACKED_ROW = 160
 _MAX_SHORT_BYTES = 80 * 1024
@@ -107,16 +110,21 @@ def staged(job: Job, operands: Operands) -> list[str]:
 
 
 def row_cut(job: Job, operands: Operands, gpu: Gpu) -> Cut | None:
-    """For the row kernel: a few blocks hold a row between them. None if it does not fit.
+    """For the row kernel: a few blocks hold a row, one cluster's if they can. None if too long.
 
-    They wait for each other, so they take at most half of the GPU's shared memory.
+    Other blocks wait for each other, so they take at most half of the GPU's shared memory.
     """
     width = max(operands["logits"].shape[job.class_axis], MIN_WIDTH)
     staged_bytes = sum(operands[name].itemsize for name in staged(job, operands))
-    blocks = min(ceil_div(width * staged_bytes, _SLICE_BYTES), _MAX_BLOCKS, gpu.multiprocessors)
-    cut = _cut(width, operands["logits"].itemsize, blocks, _RESIDENT_TILE)
-    room = gpu.shared_memory // 2 - _RESERVED_BYTES
-    return cut if cut.length * staged_bytes <= room else None
+    fits_portably = width * staged_bytes <= _PORTABLE_CLUSTER * _LARGE_SLICE_BYTES
+    cluster = [_PORTABLE_CLUSTER if fits_portably else gpu.max_cluster] * (gpu.max_cluster > 1)
+    room = min(_MAX_SLICE_BYTES, gpu.shared_memory // 2 - _RESERVED_BYTES)
+    for most in (*cluster, min(_MAX_BLOCKS, gpu.resident_blocks)):
+        blocks = min(ceil_div(width * staged_bytes, _SLICE_BYTES), most)
+        cut = _cut(width, operands["logits"].itemsize, blocks, _RESIDENT_TILE)
+        if cut.length * staged_bytes <= room:
+            return cut
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Runs a row formula on a row held in shared memory: one read, one write.
 
 A long row is split over several blocks, which exchange their maxima and sums through a
-`Mailbox`. Many short rows go to `short_rows` instead.
+mailbox. Many short rows go to `short_rows` instead.
 """
 
 import dataclasses
@@ -17,9 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hardware import Gpu
 from jaxloss._backends.mosaic_gpu import geometry, short_rows
+from jaxloss._backends.mosaic_gpu.cluster import ClusterMailbox
 from jaxloss._backends.mosaic_gpu.intrinsics import wait_for_copies
 from jaxloss._backends.mosaic_gpu.launch import Refs, launch
-from jaxloss._backends.mosaic_gpu.mailbox import Mailbox
+from jaxloss._backends.mosaic_gpu.mailbox import Mailbox, Reduction
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.formula import Row, Tile
 from jaxloss._core.job import Job
@@ -28,6 +29,8 @@ from jaxloss._core.numerics import lowest, padded, round_up
 from jaxloss._core.operands import Key, Operands, Wanted
 
 _LISTED, _MAIL = "gradient of the listed classes", "mail"
+_MAXIMUM = Reduction(jnp.maximum, jnp.max, lowest(jnp.float32))
+_SUM = Reduction(jnp.add, jnp.sum, 0.0)
 
 
 def evaluate(job: Job, operands: Operands, wanted: Wanted, gpu: Gpu) -> Operands:
@@ -65,15 +68,23 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
     table = Table(job, operands, 1, cut)
     staged, values = geometry.staged(job, operands), (Key.LOSS, *job.statistics)
 
+    # A row's blocks make a cluster, or else lie apart in the grid.
+    cluster, apart = (cut.blocks, 1) if cut.blocks <= gpu.max_cluster else (1, cut.blocks)
+
     def rows(index: Array, refs: Refs, outputs: Refs, scratch: Refs) -> None:
-        index, block = lax.div(index, cut.blocks), lax.rem(index, cut.blocks)
-        tiles = RowTiles(table, refs, index, block if cut.blocks > 1 else 0)
-        mailbox = Mailbox(outputs[_MAIL], index, block) if cut.blocks > 1 else None
+        block = lax.axis_index("block") if cluster > 1 else 0
+        if apart > 1:
+            index, block = lax.div(index, apart), lax.rem(index, apart)
+        tiles = RowTiles(table, refs, index, block)
         per_row = tiles.per_row()
         keep = per_row.pop(Key.WHERE, None)
 
         def work() -> Operands:
-            row = _ResidentRow(tiles, scratch, mailbox, classes)
+            row = _ResidentRow(tiles, {name: scratch[name] for name in staged}, classes)
+            if apart > 1:
+                row.mailbox = Mailbox(outputs[_MAIL], index, tiles.block)
+            elif cluster > 1:  # It waits for the other blocks, while the row is on its way.
+                row.mailbox = ClusterMailbox(scratch, tiles.block)
             found, gradients = job.row_terms(row, per_row)
             if wanted:
                 row.write({name: outputs[name] for name in wanted}, gradients)
@@ -96,10 +107,11 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
         types[_LISTED] = jax.ShapeDtypeStruct(
             (table.rows, operands[Key.INDICES].shape[-1]), job.dtype
         )
-    if cut.blocks > 1:
-        types[_MAIL] = Mailbox.empty(table.rows, cut.blocks)
-    scratch = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
-    found = launch(rows, table.matrices, types, grid=table.rows * cut.blocks, scratch=scratch)
+    types |= {_MAIL: Mailbox.empty(table.rows, apart)} if apart > 1 else {}
+    scratch: Refs = {name: plgpu.SMEM((cut.length,), operands[name].dtype) for name in staged}
+    scratch |= ClusterMailbox.scratch(cluster) if cluster > 1 else {}
+    grid = table.rows * apart
+    found = launch(rows, table.matrices, types, grid=grid, scratch=scratch, cluster=cluster)
     found.pop(_MAIL, None)
     if _LISTED in found:
         indices = jnp.where(operands.get(Key.WHERE, True), operands[Key.INDICES], -1)
@@ -141,8 +153,10 @@ def _listed(job: Job, operands: Operands, classes: int) -> Operands:
 class _ResidentRow(Row):
     """A `Row` whose interior is copied to shared memory, and whose edges sit in registers."""
 
-    def __init__(self, tiles: RowTiles, held: Refs, mailbox: Mailbox | None, classes: int):
-        self._tiles, self._held, self._mailbox = tiles, held, mailbox
+    mailbox: Mailbox | ClusterMailbox | None = None  # If other blocks hold some of it.
+
+    def __init__(self, tiles: RowTiles, held: Refs, classes: int):
+        self._tiles, self._held = tiles, held
         self.names, self.size = frozenset(tiles.table.per_column), classes
         for name, ref in held.items():
             tiles.start_copy(name, ref)
@@ -150,12 +164,10 @@ class _ResidentRow(Row):
         self._arrived = False
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
-        return self._reduce(lambda _, tile: of(tile), jnp.maximum, jnp.max, lowest(jnp.float32))
+        return self._reduce(lambda _, tile: of(tile), _MAXIMUM)
 
     def sum(self, of: Callable[[Tile], Operands]) -> Operands:
-        found = self._reduce(
-            lambda span, tile: jax.tree.map(span.counted, of(tile)), jnp.add, jnp.sum, 0.0
-        )
+        found = self._reduce(lambda span, tile: jax.tree.map(span.counted, of(tile)), _SUM)
         for span, tile in self.listed():
             without = of(tile | {"labels": span.filled(0.0)})
             for name, value in of(tile).items():
@@ -196,9 +208,8 @@ class _ResidentRow(Row):
         for span, tile in self._edges:
             pl.when(self._tiles.block == 0)(functools.partial(write_tile, span, tile))
 
-    def _reduce(
-        self, of: Callable, combine: Callable, collapse: Callable, start: float
-    ) -> Operands:
+    def _reduce(self, of: Callable, how: Reduction) -> Operands:
+        combine, collapse, start = how
         if not self._arrived:
             wait_for_copies()
             self._arrived = True
@@ -217,7 +228,7 @@ class _ResidentRow(Row):
             )
             owned = self._tiles.block == 0
             found = jax.tree.map(lambda a, b: combine(a, jnp.where(owned, b, start)), found, edges)
-        return self._mailbox.reduce(found, collapse, start) if self._mailbox else found
+        return self.mailbox.reduce(found, how) if self.mailbox else found
 
     def _step(self, step: Any) -> tuple[Span, Tile]:
         span = self._tiles.span(step)

@@ -173,7 +173,7 @@ class RowTiles:
 
         return lax.fori_loop(bounds[0], bounds[1], visit, span.filled(0.0)) != 0
 
-    def prefetch(self, step: Any) -> None:
+    def prefetch(self, step: Any, in_bulk: bool) -> None:
         """Starts a later tile on its way, so that memory does not wait for the arithmetic."""
 
         @pl.when(step < self.steps)
@@ -181,7 +181,7 @@ class RowTiles:
             span = self.span(step)
             for name in self.table.per_column:
                 if name not in self.table.shared:
-                    prefetch(self.refs[name], self._locate(name, span.start, 1), span.size)
+                    prefetch(self.refs[name], self._locate(name, span.start, 1), span.size, in_bulk)
 
     def start_copy(self, name: str, held: Any) -> None:
         """Of this block's share of a full-sized operand, to shared memory."""

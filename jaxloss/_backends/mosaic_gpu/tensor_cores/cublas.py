@@ -18,7 +18,7 @@ from jaxloss._backends.mosaic_gpu.launch import launch
 from jaxloss._backends.mosaic_gpu.tensor_cores import in_place
 from jaxloss._backends.mosaic_gpu.tensor_cores.epilogue import Inputs
 from jaxloss._backends.mosaic_gpu.tensor_cores.strips import Strips
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import IN_EIGHTS
 
 
 class Cublas(XlaEngine):
@@ -48,7 +48,7 @@ def _finished(
     products: Array,
     swept: Swept,
 ) -> Swept:
-    strips, across = Strips(epilogue, block, dtype), products.shape[1] // WIDE_TILE
+    strips, across = Strips(epilogue, block, dtype, IN_EIGHTS), products.shape[1] // WIDE_TILE
 
     def store(_: int, values: Array, to: Any) -> None:
         to[...] = values
@@ -57,7 +57,7 @@ def _finished(
         inputs, start, products = refs
         row, column = lax.div(index, across) * TILE, lax.rem(index, across) * WIDE_TILE
         window = products.at[pl.ds(row, TILE), pl.ds(column, WIDE_TILE)]
-        strip = plgpu.load(window, layout=LAYOUT, optimized=False)
+        strip = plgpu.load(window, layout=IN_EIGHTS, optimized=False)
         strips.begin(inputs, outputs, row, start[0] * WIDE_TILE + column, store)(strip)
 
     # The start counts whole strips, so that the compiler sees that the stores are aligned.

@@ -87,6 +87,7 @@ def prepare(
     by_class: bool = False,
     lists_hits: bool = True,
     dtype: Any = jnp.bfloat16,
+    layout: Any = LAYOUT,
 ) -> Callable[[Array], tuple[Stored, Sums]]:
     """Starts the loads for the tile at an example and a class, so that they overlap a matmul.
 
@@ -96,32 +97,32 @@ def prepare(
     (example, first_class), class_axis = corner, 0 if by_class else 1
 
     def per_example(ref: Any) -> Array:
-        return load_spread(ref, example, 1 - class_axis, _SHAPE)
+        return load_spread(ref, example, 1 - class_axis, _SHAPE, layout)
 
     def per_class(ref: Any) -> Array:
-        return load_spread(ref, first_class, class_axis, _SHAPE)
+        return load_spread(ref, first_class, class_axis, _SHAPE, layout)
 
     def load(vector: Array, ref: Any) -> Array:
         return ref[0] if vector.size == 1 else (per_class, per_example)[len(vector) > 1](ref)
 
     def columns() -> Array:
-        return plgpu.broadcasted_iota(jnp.int32, _SHAPE, class_axis, layout=LAYOUT)
+        return plgpu.broadcasted_iota(jnp.int32, _SHAPE, class_axis, layout=layout)
 
     def offsets(indices: Any, slot: Any) -> Array:
         return per_example(indices.at[slot]) - first_class
 
     def of_tile(products: Array, hits: Array, mask: Any, entries: Any) -> tuple[Stored, Sums]:
-        with using(RECIPROCAL, fast_reciprocal(LAYOUT)):
+        with using(RECIPROCAL, fast_reciprocal(layout)):
             stored, summands = epilogue(Tile(products, hits, mask, vectors, tanh))
         values = stored.values if entries is None else jnp.where(hits, entries, stored.values)
         values = values if factor is None else values * factor
         if by_class:
             summands = Sums(total=None if wanted.total is None else values)
         summands, slopes = jax.tree.map(
-            lambda x: plgpu.layout_cast(x, LAYOUT), (summands, stored.cap_slopes)
+            lambda x: plgpu.layout_cast(x, layout), (summands, stored.cap_slopes)
         )
-        stored = jax.tree.map(partial(_in_half_precision, dtype), Stored(values, slopes))
-        return stored, sums.of_tile(summands, wanted, _Lanes(first_class))
+        stored = jax.tree.map(partial(_in_half_precision, dtype, layout), Stored(values, slopes))
+        return stored, sums.of_tile(summands, wanted, _Lanes(first_class, layout))
 
     def usual(products: Array) -> tuple[Stored, Sums]:
         hits = jnp.zeros(_SHAPE, bool) if label is None else label == columns()
@@ -131,7 +132,7 @@ def prepare(
         def mark(slot: Array, marks: Array) -> Array:
             return jnp.where(offsets(indices, slot) == columns(), columns(), marks)
 
-        marks = plgpu.layout_cast(offsets(indices, first), LAYOUT)
+        marks = plgpu.layout_cast(offsets(indices, first), layout)
         if indices.shape[0] > 1:  # Even a loop of no turns would spill registers.
             marks = lax.fori_loop(first + 1, stop, mark, marks)
         return marks == columns()
@@ -164,32 +165,33 @@ def prepare(
     return lambda products: lax.cond(is_rare, rare, usual, products)
 
 
-def _in_half_precision(dtype: Any, values: Array) -> Any:
+def _in_half_precision(dtype: Any, layout: Any, values: Array) -> Any:
     if dtype == jnp.bfloat16:
         return values.astype(dtype)
-    units = unit_for(jnp.abs(plgpu.layout_cast(values, LAYOUT)).max(1))
-    return Scaled((values * spread(1 / units, 0, _SHAPE)).astype(dtype), units)
+    units = unit_for(jnp.abs(plgpu.layout_cast(values, layout)).max(1))
+    return Scaled((values * spread(1 / units, 0, _SHAPE, layout)).astype(dtype), units)
 
 
-def no_sums(wanted: Sums) -> Sums:
+def no_sums(wanted: Sums, layout: Any = LAYOUT) -> Sums:
     """What `sums.merged` starts from, for each row of a tile."""
-    zeros = jax.tree.map(lambda dtype: filled((TILE,), 0, LAYOUT.reduce(1), dtype), wanted)
+    zeros = jax.tree.map(lambda dtype: filled((TILE,), 0, layout.reduce(1), dtype), wanted)
     if wanted.peak is None:
         return zeros
-    return zeros._replace(peak=filled((TILE,), lowest(jnp.float32), LAYOUT.reduce(1)))
+    return zeros._replace(peak=filled((TILE,), lowest(jnp.float32), layout.reduce(1)))
 
 
 class _Lanes(NamedTuple):
     first_class: Any
+    layout: Any
 
     def reduce(self, summands: Sums) -> Sums:
         found = jax.tree.map(lambda x: x.sum(1), summands._replace(peak=None))
         return found._replace(peak=None if summands.peak is None else summands.peak.max(1))
 
     def spread(self, of_rows: Array) -> Array:
-        return spread(of_rows, 0, _SHAPE)
+        return spread(of_rows, 0, _SHAPE, self.layout)
 
     def argmax(self, logits: Array, peak: Array) -> Array:
-        columns = plgpu.broadcasted_iota(jnp.int32, _SHAPE, 1, layout=LAYOUT)
+        columns = plgpu.broadcasted_iota(jnp.int32, _SHAPE, 1, layout=self.layout)
         place = jnp.where(logits < self.spread(peak), TILE, columns)
         return place.astype(jnp.float32).min(1).astype(jnp.int32) + self.first_class

@@ -12,10 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.head.plan import PAIRED_GROUP as GROUP
 from jaxloss._backends.mosaic_gpu.launch import launch
-from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import TILE, load_spread
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import IN_EIGHTS, TILE, load_spread
 
 _SHAPE, _STARTS = (TILE, TILE), range(0, GROUP, TILE)
-_LAYOUT = plgpu.Layout.WGMMA_UPCAST_4X  # A thread has 8 neighbours in a row: one load of 16 bytes.
 
 
 def overwritten(
@@ -36,11 +35,11 @@ def overwritten(
         def read(column: Array) -> tuple[Any, tuple]:
             def per_row(ref: Any) -> Array:
                 own = ref.at[lax.div(column, width // ref.shape[0])]
-                return load_spread(own, row, 0, _SHAPE, _LAYOUT)
+                return load_spread(own, row, 0, _SHAPE, IN_EIGHTS)
 
-            per_class = partial(load_spread, start=column, axis=1, shape=_SHAPE, layout=_LAYOUT)
+            per_class = partial(load_spread, start=column, axis=1, shape=_SHAPE, layout=IN_EIGHTS)
             windows = [ref.at[pl.ds(row, TILE), pl.ds(column, TILE)] for ref in (output, *others)]
-            tiles = [plgpu.load(window, layout=_LAYOUT, optimized=False) for window in windows]
+            tiles = [plgpu.load(window, layout=IN_EIGHTS, optimized=False) for window in windows]
             vectors = jax.tree.map(per_row, of_rows), jax.tree.map(per_class, of_classes)
             return windows[0], (tiles, *vectors)
 

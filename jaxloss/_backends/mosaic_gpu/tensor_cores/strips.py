@@ -14,6 +14,7 @@ from jaxloss._backends.head.plan import TILE, WIDE_TILE
 from jaxloss._backends.head.storing import swept_types
 from jaxloss._backends.head.types import Block, Epilogue, Gradients, Swept
 from jaxloss._backends.mosaic_gpu.tensor_cores.epilogue import Inputs, inputs_of, no_sums, prepare
+from jaxloss._backends.mosaic_gpu.tensor_cores.tiles import LAYOUT
 
 _STARTS = range(0, WIDE_TILE, TILE)
 # Gets its turn within the strip, a tile's values, and their place in global memory.
@@ -24,6 +25,7 @@ class Strips(NamedTuple):
     epilogue: Epilogue
     block: Block
     dtype: np.dtype
+    layout: Any = LAYOUT
 
     @property
     def _lists_hits(self) -> bool:
@@ -41,17 +43,17 @@ class Strips(NamedTuple):
         self, refs: Inputs, outputs: Swept, row: Array, column: Array, send: Send
     ) -> Callable[[Array], None]:
         """Starts the strip's loads. The function returned takes its products."""
-        epilogue, block, dtype = self
+        epilogue, block, dtype, layout = self
         rows, sends = pl.ds(row, TILE), itertools.count()
         # Registers hold the vectors of two tiles, or all loads if none has a value for each class.
         ahead = 1 if any(v.shape[1] > 1 for v in jax.tree.leaves(block.vectors)) else len(_STARTS)
 
         def prepared_at(start: int) -> Callable:
-            options: dict[str, Any] = {"lists_hits": self._lists_hits, "dtype": dtype}
-            return prepare(epilogue, block, refs, (row, column + start), epilogue.sums, **options)
+            corner, options = (row, column + start), (False, self._lists_hits, dtype, layout)
+            return prepare(epilogue, block, refs, corner, epilogue.sums, *options)
 
         def finish(products: Array) -> None:
-            totals = no_sums(epilogue.sums)
+            totals = no_sums(epilogue.sums, layout)
             for turn, start in enumerate(_STARTS):
                 prepared.extend(map(prepared_at, _STARTS[turn + ahead :][:1]))
                 stored, found = prepared[turn](products[:, start : start + TILE])
