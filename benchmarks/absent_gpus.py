@@ -49,8 +49,16 @@ def devices(count: int, name: str = "H100") -> list:
 
 @contextlib.contextmanager
 def lowering_for(name: str) -> Iterator[None]:
-    """Has Mosaic choose the instructions of this GPU. It would ask the default device."""
-    with mock.patch.object(utils, "_infer_arch", lambda: hardware.GENERATIONS[name].capability):
+    """Has the default take kernels, and Mosaic keep to the instructions of this GPU.
+
+    Mosaic would ask the default device, which also cannot run those of a newer one.
+    """
+    capability = hardware.GENERATIONS[name].capability
+    own = utils._infer_arch() if jax.default_backend() == "gpu" else capability
+    with (
+        mock.patch.object(hardware, "CHECKED", {capability}),
+        mock.patch.object(utils, "_infer_arch", lambda: min(own, capability)),
+    ):
         yield
 
 
@@ -67,9 +75,5 @@ def running_as(name: str) -> Iterator[None]:
             shared_memory=min(own.shared_memory, other.shared_memory),
         )
 
-    capability = min(utils._infer_arch(), other.capability)
-    with (
-        mock.patch.object(hardware, "gpu_of", limited),
-        mock.patch.object(utils, "_infer_arch", lambda: capability),
-    ):
+    with mock.patch.object(hardware, "gpu_of", limited), lowering_for(name):
         yield

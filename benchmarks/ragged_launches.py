@@ -1,9 +1,7 @@
-"""Launches every kernel once on ragged shapes, for `compute-sanitizer` to watch.
+"""Launches every kernel once on ragged shapes, for `compute-sanitizer` to watch."""
 
-Arguments name the launches to run. The default is all of them.
-"""
-
-import sys
+import argparse
+import contextlib
 from functools import partial
 
 import jax
@@ -11,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxloss
+from benchmarks import absent_gpus
 from benchmarks.dense_jobs import with_positives
 from benchmarks.layer_jobs import distillation, linear
+from jaxloss._backends import hardware
 
 
-def main() -> None:
+def launch(names: list[str], has_wgmma: bool) -> None:
     rng = np.random.default_rng(0)
 
     def floats(*shape: int) -> np.ndarray:
@@ -68,7 +68,8 @@ def main() -> None:
             partial(integer, class_weights=floats(1001), label_smoothing=0.1, ignore_index=-1),
             (floats(3, 1001), last_classes(1, 1001)[0]),
         ),
-        "rows, cluster": (jaxloss.softmax_kl_divergence, (floats(3, 50257), floats(3, 50257))),
+        "rows, two long": (jaxloss.softmax_kl_divergence, (floats(3, 50257), floats(3, 50257))),
+        "rows, past a cluster": (integer, (floats(2, 1000003), np.int32([1000002, 0]))),
         "short rows": (
             partial(integer, class_weights=floats(10), where=floats(1031, 10) > 0.2),
             (floats(1031, 10), np.full(1031, 9, np.int32)),
@@ -119,12 +120,23 @@ def main() -> None:
             (floats(70, 100), floats(100, 333), floats(70, 200), floats(200, 333)),
         ),
     }
-    for name in sys.argv[1:] or launches:
+    # Without `wgmma`, no kernel gives the rank.
+    for name in names or [name for name in launches if has_wgmma or "retrieval" not in name]:
         loss, arrays = launches[name]
         mean = partial(loss, reduction="mean", implementation="mosaic_gpu")
-        moving = (0, 1) if "linear" in name or "cluster" in name else 0
+        moving = (0, 1) if "linear" in name or "two" in name else 0
         value, _ = jax.block_until_ready(jax.jit(jax.value_and_grad(mean, moving))(*arrays))
         print(f"{name}: {value}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="the launches to run; the default is all")
+    parser.add_argument("--as-gpu", choices=hardware.GENERATIONS, help="keep to this GPU's limits")
+    arguments = parser.parse_args()
+    name = arguments.as_gpu
+    with absent_gpus.running_as(name) if name else contextlib.nullcontext():
+        launch(arguments.names, hardware.GENERATIONS[name or "H100"].has_wgmma)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from benchmarks import absent_gpus
 from jaxloss._backends import hardware
 from jaxloss._losses.sigmoid import SIGMOID
 from jaxloss._pipeline.internals import is_transposed
@@ -139,17 +140,18 @@ def test_a_cluster_is_no_larger_than_the_gpu_allows(gpu, classes, blocks, preten
         rows, "launch", lambda *a, **k: clusters.append(k["cluster"]) or launch(*a, **k)
     )
     loss = BY_NAME["integer"]
-    lowered(step(loss), *abstract(loss, (256, classes), jnp.float32))
+    lowered(step(loss, implementation="mosaic_gpu"), *abstract(loss, (256, classes), jnp.float32))
     assert clusters == [blocks]
 
 
 @pytest.mark.parametrize("name", hardware.GENERATIONS)
 @pytest.mark.parametrize("loss", ["sigmoid", "integer", "distillation", "linear_integer"])
-def test_default_takes_the_kernel_on_every_known_gpu(name, loss, pretend_gpu):
+def test_every_generation_has_a_kernel_for_the_largest_vocabulary(name, loss, pretend_gpu):
     pretend_gpu(**dataclasses.asdict(hardware.GENERATIONS[name]))
     loss = BY_NAME[loss]
     arguments = abstract(loss, (2**18, 64) if loss.is_linear else (64, 262144))
-    assert "mosaic_gpu" in lowered(step(loss), *arguments)
+    with absent_gpus.lowering_for(name):
+        assert "mosaic_gpu" in lowered(step(loss), *arguments)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 7), (13, 0)], ids=str)

@@ -21,10 +21,6 @@ class Gpu:
         return 16 if self.is_assumed else self.multiprocessors
 
     @property
-    def is_known(self) -> bool:
-        return any(self.capability == gpu.capability for gpu in GENERATIONS.values())
-
-    @property
     def has_bulk_copies(self) -> bool:
         return self.capability >= HOPPER
 
@@ -45,7 +41,7 @@ class Gpu:
         return self.capability == HOPPER
 
 
-# A GPU of each compute capability that the kernels are checked for, from NVIDIA's CUDA Programming
+# A GPU of each compute capability that the kernels are compiled for, from NVIDIA's CUDA Programming
 # Guide and data sheets. All have 64K registers in a multiprocessor, and up to 255 for a thread.
 GENERATIONS = {
     "A100": Gpu(AMPERE, 108, 163 * 1024),
@@ -55,6 +51,9 @@ GENERATIONS = {
     "B200": Gpu((10, 0), 148, 227 * 1024),
     "RTX5090": Gpu((12, 0), 170, 99 * 1024),
 }
+# The default takes a kernel on these alone. A capability joins once the `gpu` tests and the
+# sanitizers have passed with its instructions and limits.
+CHECKED = {HOPPER}
 # What a forced kernel is built for when the device is not known, as in an export.
 ANY_HOPPER = Gpu(HOPPER, 114, 227 * 1024, is_assumed=True)
 
