@@ -146,6 +146,7 @@ def test_a_cluster_is_no_larger_than_the_gpu_allows(gpu, classes, blocks, preten
 
 @pytest.mark.parametrize("name", hardware.GENERATIONS)
 @pytest.mark.parametrize("loss", ["sigmoid", "integer", "distillation", "linear_integer"])
+@pytest.mark.sampled
 def test_every_generation_has_a_kernel_for_the_largest_vocabulary(name, loss, pretend_gpu):
     pretend_gpu(**dataclasses.asdict(hardware.GENERATIONS[name]))
     loss = BY_NAME[loss]
