@@ -68,7 +68,10 @@ class SecondLook:
             columns = columns_of(self.rounded.matrix, classes, layout.is_transposed)
             both = self._exact(columns, None, classes), values.take(classes, 1, mode="clip")
             exact, used = (jnp.where(is_live, x, jnp.zeros_like(x)) for x in both)
-            change = _multiply("bd,bc->dc", left, exact)
+            # Some TensorFloat-32 matmuls cut off the last bits, which would double the error.
+            change = _multiply(
+                "bd,bc->dc", *(lax.reduce_precision(x, 8, 10) for x in (left, exact))
+            )
             change -= in_units(_multiply("bd,bc->dc", rounded, used), units.T)
             places = (classes[None], channels) if is_transposed else (channels, classes[None])
             return total.at[places].add(change, mode="drop")
