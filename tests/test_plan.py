@@ -49,6 +49,11 @@ def test_a_block_of_the_tensor_cores_has_whole_tiles_and_fits_where_they_are_tak
             assert chosen.walk.rows * chosen.width * problem.stored <= problem.memory_limit + spare
 
 
+@pytest.mark.parametrize("classes", [2, 64, 65])
+def test_a_deep_kernels_gradient_is_wider_than_one_tile(classes):
+    assert plan.on_tensor_cores(dataclasses.replace(QWEN, classes=classes)).gradient_width == 128
+
+
 @pytest.mark.parametrize("planner", [plan.on_xla, plan.on_tensor_cores])
 def test_a_kept_block_fits_its_room_and_that_the_limit(planner):
     kept = [(problem, planner(problem)) for problem in map(keeping, PROBLEMS)]

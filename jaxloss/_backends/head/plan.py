@@ -185,7 +185,9 @@ def on_tensor_cores(problem: Problem) -> Plan:
         is_transposed=is_transposed,
         piece=piece,
         look=_look(problem),
-        gradient_width=round_up(classes, TILE),
+        # Mosaic ignores the column of a copy to a matrix that is one tile wide, so the tiles past
+        # its end, which the hardware would skip, overwrite it.
+        gradient_width=max(round_up(classes, TILE), min(2 * TILE, width)),
         gradient_is_transposed=problem.kernel_is_transposed and (is_narrow or unit == WIDE_TILE),
     )
 
