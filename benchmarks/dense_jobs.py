@@ -231,4 +231,6 @@ def gpu_jobs() -> list[Job]:
 
 def cpu_jobs() -> list[Job]:
     jobs = [make((2048, 2048), F32, memory_bound=False) for make in (_sigmoid_job, _softmax_job)]
-    return [*jobs, *map(_value_only, jobs), *_small_jobs()]
+    others = [((2048, 2048), BF16), ((32768, 50), F32), ((131072, 21), F32)]
+    softmaxes = [_softmax_job(*case, memory_bound=False) for case in others]
+    return [*jobs, *softmaxes, *map(_value_only, jobs), *_small_jobs()]

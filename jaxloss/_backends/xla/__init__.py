@@ -29,7 +29,8 @@ def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> b
 def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Operands:
     decode = _differentiable if target.platform is None else _decoded
     operands = _with_a_class_mask(job, operands)
-    found = _by_rule(job, decode(job, operands), target)
+    scatters = job.by_row and workarounds.scatters(job, operands, target)
+    found = _by_rule(job, decode(job, operands), target, scatters)
     found = {name: found[name] for name in wanted if name in found}
     found |= {name: sum_to(found[name], operands[name]) for name in found if name in operands}
 
@@ -43,7 +44,7 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     return found
 
 
-def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
+def _by_rule(job: Job, operands: Operands, target: Target, scatters: bool = False) -> Operands:
     """The loss, and every gradient that the rule gives. XLA drops those that nothing reads."""
     if not job.by_row:
 
@@ -57,7 +58,7 @@ def _by_rule(job: Job, operands: Operands, target: Target) -> Operands:
     if (margin := operands.pop(MARGIN, None)) is not None:
         is_label = columns_of(job, operands) == operands["labels"]
         operands["logits"] -= jnp.where(is_label, margin.astype(job.dtype), 0.0)
-    row = WholeRows(job, operands, target)
+    row = WholeRows(job, operands, target, scatters)
     per_example = {name: value for name, value in operands.items() if name not in row.names}
     found, gradients = job.row_terms(row, per_example)
     found[Key.LOSS] = found[Key.LOSS].sum(job.sum_axes, keepdims=True)

@@ -26,13 +26,13 @@ def columns_of(job: Job, operands: Operands) -> Array:
 
 
 class WholeRows(Row):
-    def __init__(self, job: Job, operands: Operands, target: Target):
+    def __init__(self, job: Job, operands: Operands, target: Target, scatters: bool):
         self._axis, self._shards, self._target = job.class_axis, job.class_shards, target
         self._arrays = {name: value for name, value in operands.items() if job.in_tile(name)}
         self.names = frozenset(self._arrays)
         self.size = mesh.whole_size(job.shape(operands)[self._axis], self._shards)
         self.tile = self._arrays | {"column": columns_of(job, operands)}
-        self._is_stored = workarounds.stores_rows(job, operands, target)
+        self._is_stored, self._scatters = workarounds.stores_rows(job, operands, target), scatters
 
     def max(self, of: Callable[[Tile], Operands]) -> Operands:
         values = workarounds.fused_maxima(of, self.tile, self._axis, self._target)
@@ -100,7 +100,7 @@ class WholeRows(Row):
         return lax.optimization_barrier(lax.stop_gradient(logits_of(self.tile)))
 
     def replaced(self, tile: Tile, values: Array, index: Array, by: Array | float) -> Array:
-        if tile is not self.tile or not self._is_stored:
+        if tile is not self.tile or not self._scatters:
             return super().replaced(tile, values, index, by)
         index = jnp.broadcast_to(index, jnp.broadcast_shapes(index.shape, jnp.shape(by)))
         return jnp.put_along_axis(values, index, by, self._axis, inplace=False, mode="drop")

@@ -60,14 +60,24 @@ def fused_maxima(
 
 
 def stores_rows(job: Job, operands: Operands, target: Target) -> bool:
-    """Whether to set one class of each row by a scatter, and then sum the rows from memory.
+    """Whether to sum the rows from memory, where a CPU keeps their exponentials anyway.
 
-    A CPU keeps a row's exponentials for the gradient anyway, and this spares it a comparison
-    for each: 1.3× on softmax.
+    That is 3× on a softmax over 50 classes.
     """
     rows = operands[job.formula.predictions]
-    is_wide = _has_static_size(rows) and rows.shape[job.class_axis] >= _SCATTERED
+    is_wide = _has_static_size(rows) and rows.shape[job.class_axis] > _CPU_RUN
     return target.platform == "cpu" and target.devices == 1 and is_wide and not job.class_shards
+
+
+def scatters(job: Job, operands: Operands, target: Target) -> bool:
+    """Whether to set one class of each stored row by a scatter, and spare a comparison for each.
+
+    That is 1.3× on softmax. A gradient that is rounded afterwards would be one more array in
+    memory, and take three times as long.
+    """
+    rows = operands[job.formula.predictions]
+    is_stored = stores_rows(job, operands, target)
+    return is_stored and rows.dtype == job.dtype and rows.shape[job.class_axis] >= _SCATTERED
 
 
 def _fenced(terms: Array) -> Array:
