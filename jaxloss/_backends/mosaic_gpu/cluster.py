@@ -1,4 +1,4 @@
-"""Combines scalars over the blocks of a cluster. Beside `mailbox.py`, KL is 1.5× as fast.
+"""Combines scalars over the blocks of a cluster. `mailbox.py` costs 262,144 classes 12% more.
 
 Each block sends its value to every block's shared memory with `st.async`, which signals a
 barrier there on arrival. Reading a peer's memory after a cluster barrier is no substitute:

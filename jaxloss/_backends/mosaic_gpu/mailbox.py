@@ -3,9 +3,9 @@
 Each block writes its value to a word of its own in global memory, and waits until none of its
 row's words is empty. A word is its own flag, so nothing needs a fence.
 
-The wait always ends. A GPU starts blocks in the order of their index, as NVIDIA's own scans
-assume, so only one row at a time can lack some. And `geometry.row_cut` gives a row far fewer
-blocks than the GPU holds at once.
+The wait ends because a GPU starts blocks in the order of their index, so only one row at a time
+can lack some. CUDA does not promise that order, but NVIDIA's own CUB relies on it too. And
+`geometry.row_cut` gives a row at most half the blocks that the GPU holds at once.
 """
 
 from collections.abc import Callable

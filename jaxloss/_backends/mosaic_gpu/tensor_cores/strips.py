@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -49,8 +50,8 @@ class Strips(NamedTuple):
         ahead = 1 if any(v.shape[1] > 1 for v in jax.tree.leaves(block.vectors)) else len(_STARTS)
 
         def prepared_at(start: int) -> Callable:
-            corner, options = (row, column + start), (False, self._lists_hits, dtype, layout)
-            return prepare(epilogue, block, refs, corner, epilogue.sums, *options)
+            at = partial(prepare, epilogue, block, refs, (row, column + start), epilogue.sums)
+            return at(lists_hits=self._lists_hits, dtype=dtype, layout=layout)
 
         def finish(products: Array) -> None:
             totals = no_sums(epilogue.sums, layout)
