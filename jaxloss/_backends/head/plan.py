@@ -226,9 +226,10 @@ def on_xla(problem: Problem, row_unit: int = 1, class_unit: int = _ROUND) -> Pla
         each *= 1.05 if row_unit > 1 else 1  # Each strip has its sums, and each tile a unit.
         most = min(budget / (each * width), MAX_ROWS)
         rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else row_unit)
-        # The products get the room that the block leaves.
-        room = share(problem, 1 / 20) + max(budget - rows * each * width, 0)
-        piece = _even_size(width, room / (4 * rows), class_unit)
+        piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), class_unit)
+        if row_unit > 1:  # Before a kernel, the products may take the room that the block leaves.
+            room = share(problem, 1 / 20) + max(budget - rows * each * width, 0)
+            piece = _even_size(width, room / (4 * (rows + depth)), class_unit)
     keeps = _keeps(problem, rows, width)
     walk = _stopping_walk(problem, rows, row_unit, may_taper=not keeps)
     # A CPU is better off with no copy.
