@@ -11,7 +11,6 @@ import jax
 import pytest
 from jax.experimental import io_callback
 
-from benchmarks import absent_gpus
 from jaxloss._backends import hardware
 from jaxloss._backends.head import plan
 from jaxloss._core.backend import Target
@@ -37,6 +36,8 @@ def pytest_configure(config):
     is_quick = GPU is None and not config.getoption("optimised")
     jax.config.update("jax_disable_most_optimizations", is_quick)
     if name := config.getoption("as_gpu"):
+        from benchmarks import absent_gpus  # Not above: it loads Mosaic.
+
         (pretence := absent_gpus.running_as(name)).__enter__()
         config.add_cleanup(lambda: pretence.__exit__(None, None, None))
 

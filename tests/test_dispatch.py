@@ -126,6 +126,7 @@ def test_blocks_are_sized_for_the_platform_that_is_exported_for():
     [
         ({}, 163840, 16),
         ({"multiprocessors": 78}, 163840, 8),
+        ({"multiprocessors": 16}, 163840, 8),
         ({"multiprocessors": 78}, 262144, 1),
         ({"capability": (8, 0)}, 65536, 1),
     ],
@@ -208,16 +209,16 @@ def test_past_a_limit_the_default_takes_xla_and_a_forced_choice_raises(
 
 
 @pytest.mark.parametrize(
-    ("dtype", "gpu", "statistic", "reason"),
+    ("dtype", "gpu", "reason"),
     [
-        (jnp.float32, {}, "rank", "cannot give the precision 'highest'"),
-        (jnp.bfloat16, {"capability": (10, 0)}, "rank", "capability 9.0 for the rank"),
+        (jnp.float32, {}, "cannot give the precision 'highest'"),
+        (jnp.bfloat16, {"capability": (10, 0)}, "capability 9.0 for the rank"),
     ],
 )
-def test_a_layer_that_no_kernel_takes_names_the_cause(dtype, gpu, statistic, reason, pretend_gpu):
+def test_a_layer_that_no_kernel_takes_names_the_cause(dtype, gpu, reason, pretend_gpu):
     pretend_gpu(**gpu)
     loss = BY_NAME["linear_integer"]
-    forced = partial(loss.function, statistics=(statistic,), implementation="mosaic_gpu")
+    forced = partial(loss.function, statistics=("rank",), implementation="mosaic_gpu")
     with pytest.raises(ValueError, match=f"cannot be honoured.*{reason}"):
         lowered(forced, *abstract(loss, (2**18, 8), dtype))
 

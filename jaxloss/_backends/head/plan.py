@@ -200,11 +200,12 @@ def narrow_grid(rows: int, columns: int, depth: int) -> tuple[int, int]:
 
 
 def beside_cublas(problem: Problem) -> Plan:
-    return on_xla(problem, TILE, WIDE_TILE)
+    return on_xla(problem, has_kernel=True)
 
 
-def on_xla(problem: Problem, row_unit: int = 1, class_unit: int = _ROUND) -> Plan:
+def on_xla(problem: Problem, has_kernel: bool = False) -> Plan:
     """XLA's engine takes only formulas that go by row. A kernel after it needs whole tiles."""
+    row_unit, class_unit = (TILE, WIDE_TILE) if has_kernel else (1, _ROUND)
     depth, classes, each = problem.depth, problem.classes, float(problem.stored or problem.itemsize)
     if problem.platform == "cpu":
         most = share(problem, 3 / 4) / (each * classes)
@@ -223,13 +224,14 @@ def on_xla(problem: Problem, row_unit: int = 1, class_unit: int = _ROUND) -> Pla
         if problem.has_units:  # The kernel's gradient is written before it meets its units.
             gradient_piece = _even_size(width, share(problem, 1 / 12) / (4 * depth), _ROUND)
         budget -= _matrix_bytes(problem, budget, depth * width, depth * classes)
-        each *= 1.05 if row_unit > 1 else 1  # Each strip has its sums, and each tile a unit.
+        each *= 1.05 if has_kernel else 1  # Each strip has its sums, and each tile a unit.
         most = min(budget / (each * width), MAX_ROWS)
         rows = _even_size(problem.examples, most, _ROUND if most >= _ROUND else row_unit)
-        piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), class_unit)
-        if row_unit > 1:  # Before a kernel, the products may take the room that the block leaves.
+        if has_kernel:  # Its products may take the room that the block leaves.
             room = share(problem, 1 / 20) + max(budget - rows * each * width, 0)
             piece = _even_size(width, room / (4 * (rows + depth)), class_unit)
+        else:
+            piece = _even_size(width, share(problem, 1 / 20) / (4 * rows), class_unit)
     keeps = _keeps(problem, rows, width)
     walk = _stopping_walk(problem, rows, row_unit, may_taper=not keeps)
     # A CPU is better off with no copy.
