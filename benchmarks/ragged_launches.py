@@ -76,7 +76,9 @@ def launch(names: list[str], has_wgmma: bool) -> None:
         "rows, two long": (jaxloss.softmax_kl_divergence, (floats(3, 50257), floats(3, 50257))),
         "rows, past a cluster": (integer, (floats(2, 1000003), np.int32([1000002, 0]))),
         "short rows": (
-            partial(integer, class_weights=floats(10), where=floats(1031, 10) > 0.2),
+            partial(
+                integer, class_weights=floats(10), where=floats(1031, 10) < np.linspace(0, 2, 10)
+            ),
             (floats(1031, 10), np.full(1031, 9, np.int32)),
         ),
         "medium rows": (integer, (floats(131, 171), np.full(131, 170, np.int32))),

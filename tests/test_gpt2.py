@@ -285,3 +285,11 @@ def test_a_trained_float32_kernel_is_as_accurate_as_tensor_float(
             np.testing.assert_array_less(ours, 1.5 * theirs)
         else:
             assert ours[0] < 0.004
+
+
+@pytest.mark.gpu  # A CPU has no TensorFloat-32 to fall into.
+def test_a_few_tokens_in_mixed_precision(head):
+    head = head[0][:128].astype(jnp.bfloat16), head[1], head[2][:128]
+    results = zip(found("entropy", None, *head), exact("entropy", *head), strict=True)
+    print(gaps := [errors(*pair)[0] for pair in results])
+    assert max(gaps) < 0.004

@@ -209,11 +209,13 @@ def test_beside_bfloat16_the_logits_keep_their_accuracy(dtypes, implementation):
         assert errors(gradient, right)[0] < 4e-3
 
 
-@pytest.mark.parametrize("path", ["xla-of-a-gpu"], indirect=True)
-@pytest.mark.parametrize("is_plain", [False, True], ids=["engine", "plain"])
-def test_beside_bfloat16_what_all_classes_share_is_not_rounded(is_plain, path, monkeypatch):
-    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: not is_plain)
-    layer = hard_layer("outlier channel", plan.MIN_CONVERTED)
+@pytest.mark.parametrize(
+    "path", ["xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("way", ["engine", "plain", "short"])
+def test_beside_bfloat16_what_all_classes_share_is_not_rounded(way, path, monkeypatch):
+    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: way == "engine")
+    layer = hard_layer("outlier channel", plan.MIN_CONVERTED - (way == "short"))
     layer.kernel[3] -= 0.3
     layer.features = layer.features.astype(BF16)
     exact, rounded = expected("labels", layer), expected("labels", layer, in_tensor_float)
@@ -287,3 +289,16 @@ def test_an_infinite_entry_of_the_kernel_leaves_the_other_classes_alone(implemen
     right = expected("labels", layer)[0]
     layer.kernel[0, 0] = -np.inf
     assert errors(found("labels", layer, implementation)[0], right) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "path", ["xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+def test_a_split_matmul_keeps_an_infinite_entry(path, monkeypatch):
+    monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: False)
+    layer = hard_layer("plain")
+    layer.features[:, 0], layer.kernel[0, 0] = 1, -1e4
+    layer.features = layer.features.astype(BF16)
+    right = expected("labels", layer)[0]
+    layer.kernel[0, 0] = -np.inf
+    assert errors(found("labels", layer, "xla")[0], right) < 1e-3

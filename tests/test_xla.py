@@ -5,8 +5,11 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from catalogue import BY_NAME, assert_matches, over
+import reference
+from catalogue import BY_NAME, assert_close, assert_matches, over, wide
 from jax.test_util import check_grads
+
+import jaxloss
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU backend")
 
@@ -69,3 +72,26 @@ def test_positives_take_little_memory_at_any_count(slots):
     x, indices = np.zeros((1024, 4096), np.float32), np.zeros((1024, slots), np.int32)
     step = jax.value_and_grad(partial(BY_NAME["positives"].function, reduction="mean"))
     assert compiled(step, x, indices).memory_analysis().temp_size_in_bytes < x.nbytes
+
+
+@pytest.mark.parametrize("is_split", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_many_sparse_labels_are_never_made_dense(is_split):
+    rng = np.random.default_rng(5)
+    x, values, weights = (rng.random(shape, np.float32) for shape in [(8, 1800), (8, 20), 1800])
+    indices, keep = rng.integers(-1, 1800, (8, 20)), np.arange(1800) != 7
+    indices[0], indices[1, :5] = -1, [1799, 0, 0, -1, 7]
+    labels = reference.spread(indices, values, 1800)[:, keep]
+    terms, slopes = reference.softmax_dense(wide(x[:, keep]), labels, weights[keep], 0.1)
+
+    @jax.value_and_grad
+    def step(x, labels):
+        options = {"class_weights": weights, "label_smoothing": 0.1, "reduction": "sum"}
+        return jaxloss.softmax_cross_entropy(x, labels, where=keep[None], **options)
+
+    labels = jaxloss.SparseLabels(indices, values)
+    if is_split and len(jax.devices()) > 1:
+        x = jax.device_put(x, jax.NamedSharding(jax.make_mesh((2, 2), ("b", "c")), jax.P("b", "c")))
+    value, gradient = (run := compiled(step, x, labels))(x, labels)
+    assert_close(value, terms.sum())
+    assert_close(gradient, np.insert(slopes, 7, 0, axis=1))
+    assert run.memory_analysis().temp_size_in_bytes < x.nbytes

@@ -1,12 +1,16 @@
 """Labels given by the indices of the classes that have any."""
 
 import dataclasses
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss._core.formula import Tile
+from jaxloss._core.mesh import pick_each
+from jaxloss._core.operands import Operands
 from jaxloss._core.records import record
 
 # Up to this many indices a row, comparing each class with all of them is the fastest.
@@ -73,3 +77,40 @@ def dense(indices: Array, values: Array | None, classes: int) -> Array:
     slots = (jnp.split(array, indices.shape[-1], -1) for array in (indices, values))
     zero = jnp.zeros((), values.dtype)
     return reduce(combine, (jnp.where(i == columns, v, zero) for i, v in zip(*slots, strict=True)))
+
+
+def is_worth_listing(slots: Any, classes: Any) -> bool:
+    """Whether `listed_tile`, which compares each slot with each, costs less than `dense`."""
+    return isinstance(slots * classes, int) and slots > _FEW and 2 * slots * slots <= classes
+
+
+def listed_tile(indices: Array, values: Array, arrays: Operands, classes: int) -> Tile:
+    """`SparseLabels` as a tile of their own, beside rows whose labels are all 0.
+
+    It has `arrays` at each listed class, once. The slots that are left have the column -1.
+    """
+    shape = *arrays["logits"].shape[:-1], indices.shape[-1]
+    indices, values = jnp.broadcast_to(indices, shape), jnp.broadcast_to(values, shape)
+    is_same = indices[..., None] == indices[..., None, :]
+    is_used = ~jnp.tril(is_same, -1).any(-1) & (indices >= 0) & (indices < classes)
+    return {name: pick_each(array, indices, ()) for name, array in arrays.items()} | {
+        "column": jnp.where(is_used, indices, -1),
+        "labels": jnp.where(is_used, jnp.where(is_same, values[..., None, :], 0.0).sum(-1), 0.0),
+    }
+
+
+def added_by_labels(of: Callable[[Tile], Operands], listed: Tile, zeros: Array) -> Operands:
+    """What each slot adds to sums that were taken with labels of 0."""
+    without = of(listed | {"labels": zeros})
+    return {
+        name: jnp.where(
+            (listed["column"] >= 0) & (terms != without[name]), terms - without[name], 0.0
+        )
+        for name, terms in of(listed).items()
+    }
+
+
+@partial(jnp.vectorize, signature="(c),(k),(k)->(c)")
+def put_listed(rows: Array, columns: Array, listed: Array) -> Array:
+    """`rows`, with the values of a `listed_tile` in their places."""
+    return rows.at[columns].set(listed, mode="drop", wrap_negative_indices=False)

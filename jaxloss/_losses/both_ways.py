@@ -91,7 +91,7 @@ def _normalisers(call: Call, pairs: Pairs) -> list[_Softmaxes]:
     ones = jnp.ones_like(matches)
     *sums, devices = jax.grad(total, (0, 1, 2))(ones, -shift * ones, ones)
     sums = [slopes / devices for slopes in sums]
-    keep = True if pairs.ids is None else pairs.ids >= 0
+    keep = pairs.matches >= 0
     is_sound = (jnp.minimum(*sums) > _LEAST_SUM) & (jnp.maximum(*sums) < jnp.inf)
     is_lost = _anywhere(keep & ~is_sound)
 
@@ -124,7 +124,7 @@ def _one_by_one(call: Call, pairs: Pairs) -> list[_Softmaxes]:
         keys, ids = lax.all_gather((keys, pairs.ids), call.shards, tiled=True)
         _, found = softmax_cross_entropy_with_integer_labels(
             LinearLogits(queries, keys.T, scale=pairs.scale),
-            pairs.own if pairs.ids is None else jnp.where(pairs.ids >= 0, pairs.own, -1),
+            pairs.matches,
             where=None if ids is None else ids[None] >= 0,
             ignore_index=None if ids is None else -1,
             class_ids=ids,

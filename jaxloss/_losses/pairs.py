@@ -27,9 +27,8 @@ class Pairs(NamedTuple):
     images: Array
     texts: Array
     scale: Array
-    own: Array  # Each pair's index in the global batch.
-    ids: Array | None  # From 0, and -1 for a masked pair.
-    where: Array | None
+    matches: Array  # Each pair's index in the global batch, and -1 for a masked pair.
+    ids: Array | None  # From 0, and -1 likewise.
 
 
 class Call(NamedTuple):
@@ -57,22 +56,20 @@ class Call(NamedTuple):
             formula,
             {"reduction": "sum"} | more,
             logits=LinearLogits(pairs.images, pairs.texts.T, scale=pairs.scale, bias=bias),
-            labels=Positives(pairs.own[:, None]),
-            where=None if pairs.where is None else pairs.where[:, None],
+            labels=Positives(pairs.matches[:, None]),
             ring_name=self.shards or None,
             implementation=self.implementation,
             memory_limit=self.memory_limit,
         )
 
     def mean_over_pairs(self, formula: Formula, pairs: Pairs, bias: Any, **more: Any) -> Array:
-        if pairs.where is None:
+        if pairs.ids is None:
             return self.sum_over_pairs(formula, pairs, bias, reduction="batchmean", **more)
         return self.sum_over_pairs(formula, pairs, bias, normalizer=self.unmasked(pairs), **more)
 
     def unmasked(self, pairs: Pairs) -> Array:
         """How many such pairs all devices have, and at least 1."""
-        kept = jnp.ones_like(pairs.own) if pairs.ids is None else pairs.ids >= 0
-        return jnp.maximum(lax.psum(kept.sum(dtype=jnp.int32), self.shards), 1)
+        return jnp.maximum(lax.psum((pairs.matches >= 0).sum(dtype=jnp.int32), self.shards), 1)
 
 
 def prepared(
@@ -110,16 +107,16 @@ def prepared(
     numbers = (
         None if ids is None else compact(per_pair("ids", arguments.as_ids("ids", ids)), shards)
     )
-    mask = None if where is None else per_pair("where", arguments.as_array("where", where))
-    if mask is not None:
-        mask, valid = validity.checked_mask(mask)
-        numbers = jnp.where(mask, own if numbers is None else numbers, -1)
+    if where is not None:
+        mask, valid = validity.checked_mask(per_pair("where", arguments.as_array("where", where)))
+        own = jnp.where(mask, own, -1)
+        numbers = own if numbers is None else jnp.where(mask, numbers, -1)
         texts = split_as(images, texts)
         images, texts = (jnp.where(mask[:, None], x, jnp.zeros_like(x)) for x in (images, texts))
         images *= poison(valid[:, None], images)
     precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
     call = Call(shards, implementation, memory_limit, precision, x64)
-    return call, Pairs(images, texts, arguments.floats("scale", scale), own, numbers, mask)
+    return call, Pairs(images, texts, arguments.floats("scale", scale), own, numbers)
 
 
 def split_as(images: Array, array: Array) -> Array:
@@ -132,11 +129,11 @@ def split_as(images: Array, array: Array) -> Array:
 
 @functools.cache
 def _among_others(formula: Formula) -> Formula:
-    """Without the masked texts, and the other texts that have the image's id."""
+    """Without the masked pairs, and the other texts that have the image's id."""
 
     def dropping(function: Callable[..., Array]) -> Callable[..., Array]:
         def of(logits: Array, labels: Array, row_id: Array, column_id: Array, **more: Any) -> Array:
-            counts = labels | ((column_id != row_id) & (column_id >= 0))
+            counts = labels | ((column_id != row_id) & (column_id >= 0) & (row_id >= 0))
             return function(logits=jnp.where(counts, logits, _DROPPED), labels=labels, **more)
 
         return of

@@ -8,7 +8,7 @@ from jaxloss._core.numerics import ceil_div, round_up
 MIB = 2**20
 MIN_FACTORED = 2**22  # With fewer logits, XLA's engine takes a CPU more steps than it saves.
 MIN_TAPERED = 1024  # Smaller blocks gain too little from skipping masked examples.
-MIN_CONVERTED = 256  # From so many examples, TensorFloat-32 costs more than copies of the kernel.
+MIN_CONVERTED = 192  # From so many examples, a split matmul costs more than copies of the kernel.
 MIN_WIDENED = 1024  # From so many examples, a matmul costs more than a float32 gradient's trip.
 MAX_ROWS = 2**15
 NARROW_DEPTH = 256  # Up to this, a warpgroup's registers hold a whole row of the gradient.

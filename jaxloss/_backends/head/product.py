@@ -42,6 +42,8 @@ class Product:
         # The kernel's gradient needs no copy of the kernel, so it always gains from bfloat16.
         is_narrow = not is_widened and stored == self._features.dtype == jnp.bfloat16
         self._over_examples = stored if is_narrow else self._dtype
+        # In TensorFloat-32, distilgpt2's logits would cost its gradients 0.48%.
+        self._is_split = not is_widened and stored == jnp.bfloat16 and self._dtype == job.dtype
         self._job, self._platform = job, target.platform
         self._contract = partial(contract, job, dtype=self._dtype)
         sizes = *self._features.shape, *self._kernel.shape
@@ -51,6 +53,9 @@ class Product:
 
     def products(self) -> Array:
         def of(kernel: Array) -> Array:
+            if self._is_split:
+                factors = self._features.astype(self._dtype), kernel.astype(self._dtype)
+                return jnp.matmul(*factors, precision="BF16_BF16_F32_X3")
             if not self._is_scaled or self._dtype == self._job.dtype:
                 return self._contract("bd,dc->bc", self._features, kernel, result=self._job.dtype)
             kernel, channels = scaled(kernel, 1, common := common_part(kernel))

@@ -24,9 +24,9 @@ from jaxloss._backends.mosaic_gpu.mailbox import Mailbox, Reduction
 from jaxloss._backends.mosaic_gpu.tiles import RowTiles, Span, Table
 from jaxloss._core.formula import Row, Tile
 from jaxloss._core.job import Job
-from jaxloss._core.mesh import pick_each
 from jaxloss._core.numerics import lowest, padded, round_up
 from jaxloss._core.operands import Key, Operands, Wanted
+from jaxloss._core.sparse_labels import added_by_labels, listed_tile, put_listed
 
 _LISTED, _MAIL = "gradient of the listed classes", "mail"
 _MAXIMUM = Reduction(jnp.maximum, jnp.max, lowest(jnp.float32))
@@ -113,41 +113,25 @@ def _launch(job: Job, operands: Operands, wanted: Wanted, classes: int, gpu: Gpu
     grid = table.rows * apart
     found = launch(rows, table.matrices, types, grid=grid, scratch=scratch, cluster=cluster)
     found.pop(_MAIL, None)
+    found = {name: value.reshape(*shape[:-1], -1) for name, value in found.items()}
     if _LISTED in found:
-        indices = jnp.where(operands.get(Key.WHERE, True), operands[Key.INDICES], -1)
-        indices = jnp.broadcast_to(indices, (*shape[:-1], indices.shape[-1])).reshape(
-            table.rows, -1
-        )
-        at = found["logits"].reshape(table.rows, -1).at[jnp.arange(table.rows)[:, None], indices]
+        columns = jnp.where(operands.get(Key.WHERE, True), operands[Key.INDICES], -1)
         listed = found.pop(_LISTED).astype(wanted["logits"])
-        found["logits"] = at.set(listed, mode="drop", wrap_negative_indices=False)
-    return {name: value.reshape(*shape[:-1], -1)[..., :classes] for name, value in found.items()}
+        found["logits"] = put_listed(found["logits"], columns, listed)
+    return {name: value[..., :classes] for name, value in found.items()}
 
 
 def _listed(job: Job, operands: Operands, classes: int) -> Operands:
     """`SparseLabels` as whole tiles of their own, which list each class once, and its operands."""
     if Key.INDICES not in operands:
         return {}
-    examples, slots = operands["logits"].shape[:-1], operands[Key.INDICES].shape[-1]
-    indices, values = (
-        jnp.broadcast_to(operands[k], (*examples, slots)) for k in (Key.INDICES, Key.VALUES)
-    )
-    is_same, slot = indices[..., None] == indices[..., None, :], jnp.indices(indices.shape)[-1]
-    values = jnp.where(is_same, values[..., None, :].astype(job.dtype), 0.0).sum(-1)
-    is_used = (jnp.argmax(is_same, -1) == slot) & (indices >= 0) & (indices < classes)
-    parts = {
-        f"labels.{k}": pick_each(v, indices, ()) for k, v in operands.items() if job.in_tile(k)
-    }
-    parts |= {
-        Key.INDICES: jnp.where(is_used, indices + 1, 0),
-        Key.VALUES: jnp.where(is_used, values, 0.0),
-    }
-    width = round_up(slots, geometry.LANES)
-    parts = {
-        k: padded(v if k == Key.INDICES else v.astype(job.dtype), *examples, width)
-        for k, v in parts.items()
-    }
-    return parts | {Key.INDICES: parts[Key.INDICES] - 1}
+    arrays = {name: value for name, value in operands.items() if job.in_tile(name)}
+    values = operands[Key.VALUES].astype(job.dtype)
+    tile = listed_tile(operands[Key.INDICES], values, arrays, classes)
+    shape = *tile["column"].shape[:-1], round_up(values.shape[-1], geometry.LANES)
+    parts = {Key.VALUES: tile["labels"]} | {f"labels.{name}": tile[name] for name in arrays}
+    parts = {name: padded(value.astype(job.dtype), *shape) for name, value in parts.items()}
+    return parts | {Key.INDICES: padded(tile["column"] + 1, *shape) - 1}
 
 
 class _ResidentRow(Row):
@@ -169,10 +153,8 @@ class _ResidentRow(Row):
     def sum(self, of: Callable[[Tile], Operands]) -> Operands:
         found = self._reduce(lambda span, tile: jax.tree.map(span.counted, of(tile)), _SUM)
         for span, tile in self.listed():
-            without = of(tile | {"labels": span.filled(0.0)})
-            for name, value in of(tile).items():
-                is_changed = (tile["column"] >= 0) & (value != without[name])
-                found[name] += jnp.where(is_changed, value - without[name], 0.0).sum()
+            for name, value in added_by_labels(of, tile, span.filled(0.0)).items():
+                found[name] += value.sum()
         return found
 
     def listed(self) -> list[tuple[Span, Tile]]:

@@ -14,6 +14,7 @@ from jaxloss._core.negatives import MARGIN, Hidden
 from jaxloss._core.numerics import poison
 from jaxloss._core.operands import COTANGENT_OF, HIDING, Key, Operands, Wanted, linear_sides
 from jaxloss._core.softmax import required
+from jaxloss._core.sparse_labels import is_worth_listing
 
 IMPLEMENTATION = "xla"
 
@@ -30,12 +31,12 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     decode = _differentiable if target.platform is None else _decoded
     operands = _with_a_class_mask(job, operands)
     scatters = job.by_row and workarounds.scatters(job, operands, target)
-    found = _by_rule(job, decode(job, operands), target, scatters)
+    found = _by_rule(job, decode(job, operands), wanted, target, scatters)
     found = {name: found[name] for name in wanted if name in found}
     found |= {name: sum_to(found[name], operands[name]) for name in found if name in operands}
 
     def loss(others: Operands) -> Array:
-        return _by_rule(job, _differentiable(job, operands | others), Target(None))[Key.LOSS]
+        return _by_rule(job, _differentiable(job, operands | others), {}, Target(None))[Key.LOSS]
 
     # The operands that a rule leaves out have no floor and no tail to lose.
     if others := {name: operands[name].astype(job.dtype) for name in wanted if name not in found}:
@@ -44,7 +45,9 @@ def evaluate(job: Job, operands: Operands, wanted: Wanted, target: Target) -> Op
     return found
 
 
-def _by_rule(job: Job, operands: Operands, target: Target, scatters: bool = False) -> Operands:
+def _by_rule(
+    job: Job, operands: Operands, wanted: Wanted, target: Target, scatters: bool = False
+) -> Operands:
     """The loss, and every gradient that the rule gives. XLA drops those that nothing reads."""
     if not job.by_row:
 
@@ -62,7 +65,7 @@ def _by_rule(job: Job, operands: Operands, target: Target, scatters: bool = Fals
     per_example = {name: value for name, value in operands.items() if name not in row.names}
     found, gradients = job.row_terms(row, per_example)
     found[Key.LOSS] = found[Key.LOSS].sum(job.sum_axes, keepdims=True)
-    found |= gradients(row.tile)
+    found |= row.gradients(gradients, wanted)
     if margin is not None:
         at_label = jnp.where(is_label, found["logits"], 0.0).sum(job.class_axis, keepdims=True)
         found[MARGIN] = -lax.psum(at_label, job.class_shards)
@@ -79,7 +82,10 @@ def _with_a_class_mask(job: Job, operands: Operands) -> Operands:
 
 
 def _decoded(job: Job, operands: Operands) -> Operands:
-    return {k: job.decoded(k, v) for k, v in job.with_dense_labels(operands).items()}
+    values = operands.get(Key.VALUES)
+    if values is None or not is_worth_listing(values.shape[-1], job.shape(operands)[-1]):
+        operands = job.with_dense_labels(operands)
+    return {name: job.decoded(name, value) for name, value in operands.items()}
 
 
 def _differentiable(job: Job, operands: Operands) -> Operands:

@@ -13,7 +13,8 @@ from jaxloss._core.backend import Target
 from jaxloss._core.formula import Row, Tile, logits_of, unmasked
 from jaxloss._core.job import Job
 from jaxloss._core.numerics import lowest
-from jaxloss._core.operands import Key, Operands
+from jaxloss._core.operands import Key, Operands, Wanted
+from jaxloss._core.sparse_labels import added_by_labels, listed_tile, put_listed
 
 
 def columns_of(job: Job, operands: Operands) -> Array:
@@ -28,6 +29,13 @@ class WholeRows(Row):
     def __init__(self, job: Job, operands: Operands, target: Target, scatters: bool):
         self._axis, self._shards, self._target = job.class_axis, job.class_shards, target
         self._arrays = {name: value for name, value in operands.items() if job.in_tile(name)}
+        self._listed: Tile | None = None
+        if Key.VALUES in operands:
+            labels = operands[Key.INDICES], operands[Key.VALUES]
+            self._listed = listed_tile(*labels, self._arrays, job.shape(operands)[-1])
+            # XLA would take minutes to fold the sums of zeros that it knows.
+            zero = self._listed["column"][..., :1] < -1
+            self._arrays["labels"] = jnp.broadcast_to(zero, job.shape(operands)).astype(job.dtype)
         self.names = frozenset(self._arrays)
         self.size = mesh.whole_size(job.shape(operands)[self._axis], self._shards)
         self.tile = self._arrays | {"column": columns_of(job, operands)}
@@ -47,7 +55,20 @@ class WholeRows(Row):
             sums = {name: value.sum(axes, keepdims=True) for name, value in terms.items()}
         else:
             sums = workarounds.fused_sums(of, self.tile, axes, self._target)
+        if self._listed:
+            added = added_by_labels(of, self._listed, jnp.zeros_like(self._listed["labels"]))
+            sums = {name: sums[name] + added[name].sum(axes, keepdims=True) for name in sums}
         return lax.psum(sums, self._shards)
+
+    def gradients(self, of: Callable[[Tile], Operands], wanted: Wanted) -> Operands:
+        if not self._listed:
+            return of(self.tile)
+        # Rounded first, as the scatter takes the array through memory.
+        whole, listed = (
+            of(tile)["logits"].astype(wanted.get("logits", tile["logits"].dtype))
+            for tile in (self.tile, self._listed)
+        )
+        return {"logits": put_listed(whole, self._listed["column"], listed)}
 
     def at(self, index: Array) -> Tile:
         arrays = self._arrays.items()
