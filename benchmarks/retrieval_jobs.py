@@ -94,7 +94,7 @@ def _padded(loss: Callable, *arrays: Array) -> Array:
     return loss(*arrays[:-1], where=jnp.arange(len(arrays[0])) % 50 > 0, ids=arrays[-1])
 
 
-def _contrastive(count: int) -> list[Job]:
+def pair_jobs(count: int = 32768) -> list[Job]:
     embeddings, ids = (
         pairs(count, 768, jnp.bfloat16),
         Input("index", (count,), jnp.int32, 20 * count),
@@ -118,7 +118,7 @@ def _contrastive(count: int) -> list[Job]:
 
 def gpu_jobs() -> list[Job]:
     shapes = (8192, 128, 500000), (4096, 128, 1000000)
-    return [*_jobs(*shapes, jnp.bfloat16), *_jobs(*shapes, jnp.float32), *_contrastive(32768)]
+    return [*_jobs(*shapes, jnp.bfloat16), *_jobs(*shapes, jnp.float32)]
 
 
 def cpu_jobs() -> list[Job]:

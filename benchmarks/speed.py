@@ -39,6 +39,7 @@ TABLES = {
     "dtypes-gpu": dtype_jobs.gpu_jobs,
     "few-tokens-gpu": dtype_jobs.few_token_jobs,
     "retrieval-gpu": retrieval_jobs.gpu_jobs,
+    "pairs-gpu": retrieval_jobs.pair_jobs,
     "ampere-gpu": lambda: dense_jobs.ampere_jobs() + layer_jobs.ampere_jobs(),
     "cpu": lambda: dense_jobs.cpu_jobs() + layer_jobs.cpu_jobs() + retrieval_jobs.cpu_jobs(),
 }

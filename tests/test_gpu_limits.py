@@ -9,8 +9,16 @@ import pytest
 from catalogue import BY_NAME, assert_close, over, wide
 
 import jaxloss
+from jaxloss._backends import hardware
+from jaxloss._core.backend import Target
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def is_hopper():
+    """An export's kernels are built for one, and only there does a layer of few classes take any."""
+    return hardware.gpu_of(Target("cuda", hardware=tuple(jax.devices()))).has_wgmma
 
 
 def step(loss, **options):
@@ -64,18 +72,20 @@ def test_vmap_over_more_than_65535(loss):
     ],
     ids=str,
 )
-def test_default_path_repeats_bitwise_and_takes_cpu_arrays(name, shape):
+def test_default_path_repeats_bitwise_and_takes_cpu_arrays(name, shape, is_hopper):
     function = step(BY_NAME[name])
     x, y = BY_NAME[name].draw(shape, jnp.bfloat16)
     on_gpu = jax.device_put((x, y))
-    assert "mosaic_gpu" in function.lower(*on_gpu).as_text()
+    has_kernel = is_hopper or not BY_NAME[name].is_linear
+    assert ("mosaic_gpu" in function.lower(*on_gpu).as_text()) == has_kernel
     first = function(*on_gpu)
     for _ in range(30):
         assert all(map(jnp.array_equal, function(*on_gpu), first))
-    # An export is cut for any Hopper GPU, so it may add in another order.
-    exported = jax.export.export(step(BY_NAME[name], implementation="mosaic_gpu"))(*on_gpu)
-    on_cpu = jax.device_put((x, y), jax.devices("cpu")[0])
-    for value, gradient in (exported.call(*on_gpu), function(*on_cpu)):
+    others = [function(*jax.device_put((x, y), jax.devices("cpu")[0]))]
+    if is_hopper:  # An export is cut for any such GPU, so it may add in another order.
+        exported = jax.export.export(step(BY_NAME[name], implementation="mosaic_gpu"))(*on_gpu)
+        others.append(exported.call(*on_gpu))
+    for value, gradient in others:
         assert_close(first[0], value)
         assert_close(first[1], wide(gradient), 2e-2)
 
@@ -91,7 +101,10 @@ def test_kernels_run_under_explicit_axes(loss):
     assert_close(gradient, slopes(np.ones(())))
 
 
-def test_an_exported_head_of_two_blocks_keeps_its_results_and_its_memory():
+def test_an_exported_head_of_two_blocks_keeps_its_results_and_its_memory(is_hopper):
+    if not is_hopper:
+        pytest.skip("needs a Hopper GPU")
+
     def loss(features, kernel, labels):
         return jaxloss.softmax_cross_entropy_with_integer_labels(
             jaxloss.LinearLogits(features, kernel),
