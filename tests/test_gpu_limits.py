@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def is_hopper():
-    """An export's kernels are built for one, and only there does a layer of few classes take any."""
+    """An export's kernels need one. So do those of a layer with few classes."""
     return hardware.gpu_of(Target("cuda", hardware=tuple(jax.devices()))).has_wgmma
 
 
