@@ -34,9 +34,9 @@ STEPS: dict[str, tuple[Callable, Callable]] = {
 
 
 def cases(is_sampled: bool) -> Iterator[tuple[tuple[int, int, int], str, str, str | None]]:
-    """A sample takes the two paths in turn, like a chessboard over the shapes and the steps."""
+    """A sample takes one path or none in turn, along the diagonals of the shapes and the steps."""
     for (row, shape), (column, name) in itertools.product(enumerate(SHAPES), enumerate(STEPS)):
-        for path in [PATHS[(row + column) % 2]] if is_sampled else PATHS:
+        for path in PATHS[(row + column) % 3 :][:1] if is_sampled else PATHS:
             yield shape, name, "bfloat16", path
     yield from itertools.product(SHAPES[1:2], ["head"], ["float32", "mixed", "float16"], PATHS)
     yield from itertools.product(SHAPES[1:2], ["tied"], ["float32"], PATHS)
@@ -51,7 +51,7 @@ def temporary_bytes(loss: Callable, specs: tuple, device: Any) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sample", action="store_true", help="check about half of the cases")
+    parser.add_argument("--sample", action="store_true", help="check fewer than half of the cases")
     is_sampled, (device,), too_large = parser.parse_args().sample, absent_gpus.devices(1), []
     for shape, name, precision, path in cases(is_sampled):
         (examples, depth, classes), (loss, specs) = shape, STEPS[name]

@@ -64,20 +64,24 @@ def pytest_collection_modifyitems(config, items):
 
 
 def sample(items):
-    """Makes two in three cases of a `sampled` test slow, and gives those left to `--every-case`.
+    """Gives the cases that are left to `--every-case`.
 
-    The slow stand-ins for a GPU are always sampled.
+    Of every five of a `sampled` test, the first stays as it is and the second becomes slow. The
+    slow stand-ins for a GPU keep one in three.
     """
     seen = collections.Counter()
-    for item in items:
+    for item in (item for item in items if "gpu" not in item.keywords):
         path = item.callspec.params.get("path") if hasattr(item, "callspec") else None
-        is_slow = bool(item.get_closest_marker("slow"))
-        is_stand_in = is_slow and path in ("interpreted", "xla-of-a-gpu")
-        if (is_stand_in or item.get_closest_marker("sampled")) and "gpu" not in item.keywords:
-            seen[group := (item.function, path, is_slow)] += 1
-            if seen[group] % 3 != 1:
+        is_slow, mark = bool(item.get_closest_marker("slow")), item.get_closest_marker("sampled")
+        if item.get_closest_marker("exhaustive"):
+            yield item
+        elif mark or (is_slow and path in ("interpreted", "xla-of-a-gpu")):
+            period = mark.kwargs.get("period", 5) if mark else 3
+            place = seen[group := (item.function, path, is_slow)] % period
+            seen[group] += 1
+            if place:
                 item.add_marker(pytest.mark.slow)
-                yield from [item] * (is_slow or seen[group] % 3 == 0)
+                yield from [item] * (is_slow or place > 1)
 
 
 @pytest.fixture

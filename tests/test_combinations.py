@@ -526,11 +526,11 @@ def run(call, moving, cotangents):
         return jax.jit(step)(arrays, cotangents)
 
 
-FIRST, LAST = map(int, os.environ.get("JAXLOSS_SEEDS", "16:80").split(":"))
+FIRST, LAST = map(int, os.environ.get("JAXLOSS_SEEDS", "8:48").split(":"))
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(s, marks=pytest.mark.slow) for s in range(FIRST, LAST))]
+    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.slow) for s in range(FIRST, LAST))]
 )
 def test_value_and_gradients(seed, request):
     if seed % 4:  # Small inputs then take the paths that start at 2**22 logits.

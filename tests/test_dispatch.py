@@ -56,6 +56,7 @@ def test_import_is_light():
 
 
 @over(KERNELS)
+@pytest.mark.sampled(period=2)
 def test_default_takes_the_kernel_for_large_input_on_cuda(loss, pretend_gpu):
     shape = (2**18, 64) if loss.is_linear else LARGE
     assert "mosaic_gpu" in lowered(step(loss), *abstract(loss, shape))

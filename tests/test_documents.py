@@ -66,6 +66,7 @@ def run_example(name, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # CI runs it as the README does.
 def test_multilabel_example_learns():
     output = run_example("train_multilabel.py", "--implementation", "xla")
     assert float(re.search(r"held-out F1: (\S+)", output)[1]) > 0.85

@@ -47,14 +47,22 @@ def example():
     return finetune_gpt2
 
 
-def test_example_learns_as_optax_does(example):
-    perplexity, accuracy = finetune()
+@pytest.fixture(scope="module")
+def finetuned():
+    return finetune()
+
+
+def test_example_learns(finetuned):
+    perplexity, accuracy = finetuned
     # The text changes with Python's version. Misplaced weights give hundreds or more.
     assert 25 < perplexity[0] < 90
     assert accuracy[0] > 20
     assert perplexity[1] < 0.97 * perplexity[0]
 
-    folder = example.gpt2.find(MODEL)
+
+@pytest.mark.exhaustive
+def test_example_learns_as_optax_does(finetuned, example):
+    (perplexity, accuracy), folder = finetuned, example.gpt2.find(MODEL)
     optax_perplexity, optax_accuracy = finetune(folder, "--loss", "optax")
     np.testing.assert_allclose(perplexity, optax_perplexity, rtol=2e-3)
     np.testing.assert_allclose(accuracy, optax_accuracy, atol=0.3)
@@ -167,6 +175,7 @@ def checkpoint(example, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.sampled(period=2)
 def test_config_is_honoured(example, checkpoint, fields):
     config, tokens = TINY | fields, np.array([3, 10, 0, 3, 7])
     expected, weights = tiny_logits(tokens, config)
@@ -259,6 +268,7 @@ def found(name, implementation, features, embedding, labels):
     "path", ["xla", "xla-of-a-gpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize("name", ["log_prob", "entropy"])
+@pytest.mark.sampled(period=2)
 def test_accuracy_on_a_trained_head(name, head, implementation, engine_on_a_gpu):
     """Unlike random logits, GPT-2's lie far from 0, and a few of its features are huge."""
     head = *(part.astype(jnp.bfloat16) for part in head[:2]), head[2]

@@ -63,6 +63,7 @@ def test_a_label_on_a_masked_class_is_fine_in_a_masked_example():
 
 
 @pytest.mark.parametrize("form", ["indices", "dense", "sparse", "focal", "layer"])
+@pytest.mark.sampled(period=2)
 def test_weighted_mean_divides_by_weights_and_class_weights(form, implementation):
     labels, weights = np.array([0, -100, 1]), np.float32([1, np.nan, 3])
     options = {"reduction": "weighted_mean", "class_weights": CLASS_WEIGHTS, "where": labels >= 0}

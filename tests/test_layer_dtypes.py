@@ -172,6 +172,7 @@ def assert_as_accurate_as_tensor_float(results, use, layer):
         ),
     ],
 )
+@pytest.mark.sampled(period=3)
 def test_float32_is_as_accurate_as_tensor_float(use, kind, implementation):
     layer = hard_layer(kind)
     assert_as_accurate_as_tensor_float(found(use, layer, implementation), use, layer)
@@ -226,6 +227,7 @@ def test_beside_bfloat16_what_all_classes_share_is_not_rounded(way, path, monkey
 @pytest.mark.parametrize("loss_scale", [pytest.param(1, marks=pytest.mark.slow), 2**16])
 @pytest.mark.parametrize("examples", [96, 1100], ids=["late", "early"])
 @pytest.mark.parametrize("is_plain", [False, True], ids=["engine", "plain"])
+@pytest.mark.sampled(period=3)
 def test_float16_gives_the_float32_gradients_at_any_loss_scale(
     is_plain, examples, loss_scale, implementation, monkeypatch
 ):
@@ -260,6 +262,7 @@ def check_float16(examples, loss_scale, implementation, parts=slice(None)):
 
 @pytest.mark.parametrize("path", ["xla-of-a-gpu"], indirect=True)
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=["float32", "bfloat16"])
+@pytest.mark.sampled(period=2)
 def test_a_label_just_short_of_a_second_sweep_keeps_a_tiny_gradient(dtype, path):
     layer = hard_layer("plain")
     layer.features, layer.kernel = layer.features.astype(dtype), layer.kernel.astype(dtype)

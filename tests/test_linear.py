@@ -188,6 +188,7 @@ def test_pairs_to_second_order_through_scan(function, x64):
 
 
 @pytest.mark.parametrize("name", ["siglip", "clip"])
+@pytest.mark.sampled(period=2)
 def test_pairs_export_with_a_symbolic_batch(name):
     images, texts = np.random.default_rng(3).standard_normal((2, 5, 4), np.float32)
     function = partial(jaxloss.siglip_loss, bias=-1.0) if name == "siglip" else jaxloss.clip_loss

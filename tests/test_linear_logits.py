@@ -143,6 +143,7 @@ def test_lowers_for_cuda(case, pretend_gpu):
     ],
     ids=str,
 )
+@pytest.mark.sampled(period=3)
 def test_many_blocks_count_each_logit_once(case, implementation, small_blocks):
     layer, labels, options = case.draw()
     value, cotangent, gradients = case.expected(layer, labels, options)
@@ -278,6 +279,7 @@ def test_a_weight_of_zero_silences_an_infinite_term(head, implementation):
 
 
 @pytest.mark.parametrize("depth", [None, 40, 450], ids="depth-{}".format)
+@pytest.mark.sampled(period=3)
 def test_statistics_and_their_gradients(depth, implementation, request):
     if implementation == "xla" and depth == 450:
         request.getfixturevalue("small_blocks")
@@ -495,7 +497,11 @@ def test_a_layer_for_each_element_of_a_vmap(implementation):
 @pytest.mark.parametrize("path", ["interpreted"], indirect=True)
 @pytest.mark.parametrize(
     ("depth", "name", "capability"),
-    [(64, "log_prob", (9, 0)), (384, "entropy", (9, 0)), (40, "entropy", (8, 0))],
+    [
+        (64, "log_prob", (9, 0)),
+        pytest.param(384, "entropy", (9, 0), marks=pytest.mark.slow),
+        (40, "entropy", (8, 0)),
+    ],
 )
 def test_each_tensor_core_engine_in_the_interpreter(
     depth, name, capability, implementation, pretend_gpu

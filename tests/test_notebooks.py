@@ -33,7 +33,14 @@ def first_cell(notebook=NOTEBOOKS[0]):
 
 
 @pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize(
+    "notebook",
+    [
+        *NOTEBOOKS[:-1],
+        pytest.param(NOTEBOOKS[-1], marks=pytest.mark.exhaustive),
+    ],  # .ci/colab has it.
+    ids=lambda path: path.stem,
+)
 def test_notebook_runs_and_plots(notebook, monkeypatch):
     import nbclient  # Not above: `pytest -m gpu` collects this file without Jupyter.
     import nbformat

@@ -116,6 +116,7 @@ def test_a_repeated_eager_call_compiles_nothing(caplog):
 
 
 @pytest.mark.parametrize("cap", [None, 60.0])
+@pytest.mark.sampled(period=2)
 def test_confident_tokens_keep_their_small_gradients(cap, implementation, keeps_blocks):
     """The first token is sure of its label, the next two of another class. Under the cap, the
     last class's exponential underflows."""

@@ -53,6 +53,7 @@ def test_reductions_with_weights_and_a_mask(loss, implementation):
 
 
 @every_loss
+@pytest.mark.sampled(period=2)
 def test_masked_garbage_changes_no_value_or_gradient(loss, implementation):
     x, y = loss.draw(SHAPE, implementation=implementation)
     weights = np.ones(loss.term_shape(SHAPE), np.float32)

@@ -100,6 +100,7 @@ def test_a_mask_that_the_kernel_would_copy_past_32_bits_takes_xla(pretend_gpu):
 @pytest.mark.parametrize(
     "function", [jaxloss.clip_loss, partial(jaxloss.siglip_loss, bias=0.0)], ids=["clip", "siglip"]
 )
+@pytest.mark.sampled(period=2)
 def test_a_setting_holds_in_a_rule_that_is_traced_later(function):
     pairs = np.eye(4, dtype=np.float32) + 0.25
 
@@ -117,6 +118,7 @@ def test_a_setting_holds_in_a_rule_that_is_traced_later(function):
 
 
 @pytest.mark.parametrize("form", ["dense", "weighted", "sparse", "probabilities"])
+@pytest.mark.sampled(period=2)
 def test_the_slack_below_zero_follows_the_positive_labels(form, implementation):
     labels = np.float32(
         [[0, -0.005, 0], [0.5, -0.005, 0], [1, -0.005, 0], [9, -0.01, 0], [0, 0, 0]]
@@ -151,6 +153,7 @@ def test_a_large_cap_changes_nothing(cap, depth, implementation):
 
 
 @pytest.mark.parametrize("depth", [None, 1, 450], ids="depth-{}".format)
+@pytest.mark.sampled(period=2)
 def test_a_small_entropy_is_accurate_whatever_the_label(depth, implementation, small_blocks):
     logits, labels = np.full(2200, -8192, np.float32), np.array([1, 2100])
     logits[[1, 700, 2100]] = 0, 1, 24

@@ -108,6 +108,7 @@ def test_batchmean_counts_a_first_axis_that_holds_the_split_classes():
 @pytest.mark.parametrize(
     "specs", [[P(("fsdp", "data"))] * 2, [P("data"), P("fsdp")]], ids=["reversed", "apart"]
 )
+@pytest.mark.sampled(period=3)
 def test_pairs_on_two_explicit_axes(name, specs):
     texts = EYE + np.roll(EYE, 1, 0) * np.float32(np.c_[:8])
     with on_mesh(data=2, fsdp=4):

@@ -114,7 +114,7 @@ def differs_on_purpose(name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not differs_on_purpose(name)])
-@pytest.mark.sampled
+@pytest.mark.sampled(period=3)
 def test_recording(name):
     assert_replays(CASES[name])
 

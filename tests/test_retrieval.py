@@ -187,6 +187,7 @@ def test_nothing_cancels(logits, options, gap, form, small_blocks):
 
 
 @either_form
+@pytest.mark.sampled(period=2)
 def test_statistics_see_the_hidden_classes_but_not_the_margin(form, small_blocks):
     batch, names = draw(dtype=np.float32), ("log_prob", "entropy", "prediction", "rank")
     _, found = integer(form(batch.logits), batch.labels, statistics=names, **batch.options(ALL))

@@ -36,6 +36,7 @@ def test_a_gradient_alone_does_not_compute_the_value():
 @over(["binary", "label", "kl", "softmax", "integer", "distillation"])
 @pytest.mark.parametrize("shape", [(2, 3, 33), (3, 101)], ids=str)
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.sampled(period=3)
 def test_sums_count_every_term_once(loss, shape, platform, request):
     if platform != "cpu":
         request.getfixturevalue("compile_as")(platform)
