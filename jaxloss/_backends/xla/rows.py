@@ -33,7 +33,7 @@ class WholeRows(Row):
         if Key.VALUES in operands:
             labels = operands[Key.INDICES], operands[Key.VALUES]
             self._listed = listed_tile(*labels, self._arrays, job.shape(operands)[-1])
-            # XLA would take minutes to fold the sums of zeros that it knows.
+            # XLA would take a minute to fold the sums of zeros that it knows.
             zero = self._listed["column"][..., :1] < -1
             self._arrays["labels"] = jnp.broadcast_to(zero, job.shape(operands)).astype(job.dtype)
         self.names = frozenset(self._arrays)
