@@ -107,3 +107,10 @@ def test_few_examples_take_the_plain_computation_if_it_fits():
     assert not takes_kernels(examples=256, **in_float32)
     assert not takes_kernels(examples=256, classes=4096)
     assert takes_kernels(examples=128, depth=1024, classes=2**21)
+
+
+def test_a_cpu_gathers_many_listed_classes_only_to_keep_a_block():
+    many = dataclasses.replace(QWEN, platform="cpu", slots=32)
+    assert not plan.suits_xla_engine(many)
+    assert plan.suits_xla_engine(keeping(many))
+    assert plan.suits_xla_engine(dataclasses.replace(many, slots=2))

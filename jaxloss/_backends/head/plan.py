@@ -27,6 +27,8 @@ _ROUND, _ROUND_CHUNK, _ROUNDEST = 128, 512, 4096  # Round sizes spare XLA's matm
 # A CPU is fastest when a block stays in its cache. A block of whole rows needs more: enough
 # examples to pay for each pass over the kernel matrix.
 _CPU_CHUNK_BYTES, _CPU_BLOCK_BYTES, _CPU_ROWS = 8 * MIB, 256 * MIB, 256
+# For more listed classes, plain blocks beat gathering their columns: 1.5× for 32 in bfloat16.
+_CPU_SLOTS = 16
 _LOGIT_BYTES = 4
 _SUMS_BYTES = 64  # What is kept for each example, beside its row.
 _TYPICAL_SIZE = 4096  # Stands in for a symbolic one.
@@ -123,6 +125,8 @@ def suits_cublas(problem: Problem) -> bool:
 def suits_xla_engine(problem: Problem) -> bool:
     if problem.platform == "cuda":
         return _beats_plain(problem, problem.examples, _XLA_TRAFFIC)
+    if problem.platform == "cpu" and problem.slots > _CPU_SLOTS and not problem.kept_bytes:
+        return False
     # A CPU's plain blocks widen a narrow kernel, which counts as much as its logits.
     length = max(problem.examples, problem.depth * (problem.itemsize == 2))
     return length * problem.classes >= MIN_FACTORED
