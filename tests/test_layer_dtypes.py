@@ -285,13 +285,18 @@ def test_float32_stays_float32_where_jax_would_keep_it(cause, pretend_gpu):
         assert errors(result, exact).max() < 1e-5
 
 
-@on_every_engine
-def test_an_infinite_entry_of_the_kernel_leaves_the_other_classes_alone(implementation):
+def check_an_infinite_entry(dtype, implementation):
     layer = hard_layer("plain")
     layer.features[:, 0], layer.kernel[0, 0] = 1, -1e4
+    layer.features = layer.features.astype(dtype)
     right = expected("labels", layer)[0]
     layer.kernel[0, 0] = -np.inf
     assert errors(found("labels", layer, implementation)[0], right) < 1e-3
+
+
+@on_every_engine
+def test_an_infinite_entry_of_the_kernel_leaves_the_other_classes_alone(implementation):
+    check_an_infinite_entry(F32, implementation)
 
 
 @pytest.mark.parametrize(
@@ -299,9 +304,4 @@ def test_an_infinite_entry_of_the_kernel_leaves_the_other_classes_alone(implemen
 )
 def test_a_split_matmul_keeps_an_infinite_entry(path, monkeypatch):
     monkeypatch.setattr(plan, "suits_xla_engine", lambda problem: False)
-    layer = hard_layer("plain")
-    layer.features[:, 0], layer.kernel[0, 0] = 1, -1e4
-    layer.features = layer.features.astype(BF16)
-    right = expected("labels", layer)[0]
-    layer.kernel[0, 0] = -np.inf
-    assert errors(found("labels", layer, "xla")[0], right) < 1e-3
+    check_an_infinite_entry(BF16, "xla")

@@ -14,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+IN_COLAB = "5_language_model"  # .ci/colab runs it.
 WHEEL = "jaxloss-0.2.0-py3-none-any.whl"
 URL = "https://example.invalid/jaxloss.git"
 COLAB = ("jax", "flax", "optax", "numpy", "matplotlib", "scikit-learn")
@@ -35,10 +36,7 @@ def first_cell(notebook=NOTEBOOKS[0]):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "notebook",
-    [
-        *NOTEBOOKS[:-1],
-        pytest.param(NOTEBOOKS[-1], marks=pytest.mark.exhaustive),
-    ],  # .ci/colab has it.
+    [pytest.param(n, marks=[pytest.mark.exhaustive] * (n.stem == IN_COLAB)) for n in NOTEBOOKS],
     ids=lambda path: path.stem,
 )
 def test_notebook_runs_and_plots(notebook, monkeypatch):

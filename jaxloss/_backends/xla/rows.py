@@ -33,9 +33,7 @@ class WholeRows(Row):
         if Key.VALUES in operands:
             labels = operands[Key.INDICES], operands[Key.VALUES]
             self._listed = listed_tile(*labels, self._arrays, job.shape(operands)[-1])
-            # XLA would take a minute to fold the sums of zeros that it knows.
-            zero = self._listed["column"][..., :1] < -1
-            self._arrays["labels"] = jnp.broadcast_to(zero, job.shape(operands)).astype(job.dtype)
+            self._arrays["labels"] = workarounds.hidden_zeros(job, operands, self._listed["column"])
         self.names = frozenset(self._arrays)
         self.size = mesh.whole_size(job.shape(operands)[self._axis], self._shards)
         self.tile = self._arrays | {"column": columns_of(job, operands)}

@@ -80,6 +80,14 @@ def scatters(job: Job, operands: Operands, target: Target) -> bool:
     return is_stored and rows.dtype == job.dtype and rows.shape[job.class_axis] >= _SCATTERED
 
 
+def hidden_zeros(job: Job, operands: Operands, columns: Array) -> Array:
+    """A 0 for each logit, made from each row's listed `columns`, which are at least -1.
+
+    XLA would fold the sums of zeros that it knows: 50 s of compiling at 512×16000 on a CPU.
+    """
+    return jnp.broadcast_to(columns[..., :1] < -1, job.shape(operands)).astype(job.dtype)
+
+
 def _fenced(terms: Array) -> Array:
     """A select, which changes nothing.
 
