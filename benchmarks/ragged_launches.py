@@ -75,6 +75,10 @@ def launch(names: list[str], has_wgmma: bool) -> None:
         ),
         "rows, two long": (jaxloss.softmax_kl_divergence, (floats(3, 50257), floats(3, 50257))),
         "rows, past a cluster": (integer, (floats(2, 1000003), np.int32([1000002, 0]))),
+        "rows, two that fill an L4": (
+            jaxloss.softmax_kl_divergence,
+            tuple(rng.random((2, 3, 262147), np.float32)),
+        ),
         "short rows": (
             partial(
                 integer, class_weights=floats(10), where=floats(1031, 10) < np.linspace(0, 2, 10)

@@ -157,6 +157,16 @@ def test_every_generation_has_a_kernel_for_the_largest_vocabulary(name, loss, pr
         assert "mosaic_gpu" in lowered(step(loss), *arguments)
 
 
+@pytest.mark.parametrize(
+    ("multiprocessors", "loss"), [(58, "distillation"), (24, "integer")], ids=["L4", "RTX 4060"]
+)
+def test_a_small_gpu_holds_the_largest_vocabulary_in_float32(multiprocessors, loss, pretend_gpu):
+    pretend_gpu(capability=(8, 9), multiprocessors=multiprocessors, shared_memory=99 * 1024)
+    arguments = abstract(BY_NAME[loss], (64, 262144), jnp.float32)
+    with absent_gpus.lowering_for("L4"):
+        assert "mosaic_gpu" in lowered(step(BY_NAME[loss]), *arguments)
+
+
 @pytest.mark.parametrize("capability", [(7, 5), (8, 7), (13, 0)], ids=str)
 def test_an_old_or_unknown_gpu_takes_xla(capability, pretend_gpu):
     pretend_gpu(capability=capability)

@@ -119,9 +119,12 @@ def row_cut(job: Job, operands: Operands, gpu: Gpu) -> Cut | None:
     fits_portably = width * staged_bytes <= _PORTABLE_CLUSTER * _LARGE_SLICE_BYTES
     cluster = [_PORTABLE_CLUSTER if fits_portably else gpu.max_cluster] * (gpu.max_cluster > 1)
     room = min(_MAX_SLICE_BYTES, gpu.shared_memory // 2 - _RESERVED_BYTES)
-    for most in (*cluster, min(_MAX_BLOCKS, gpu.resident_blocks)):
+    resident = min(_MAX_BLOCKS, gpu.resident_blocks)
+    usual = [(most, _RESIDENT_TILE) for most in (*cluster, resident)]
+    # A slice is whole tiles, so smaller ones leave less of its room unused.
+    for most, tile in (*usual, (resident, _RESIDENT_TILE // 2)):
         blocks = min(ceil_div(width * staged_bytes, _SLICE_BYTES), most)
-        cut = _cut(width, operands["logits"].itemsize, blocks, _RESIDENT_TILE)
+        cut = _cut(width, operands["logits"].itemsize, blocks, tile)
         if cut.length * staged_bytes <= room:
             return cut
     return None
