@@ -49,16 +49,13 @@ def devices(count: int, name: str = "H100") -> list:
 
 @contextlib.contextmanager
 def lowering_for(name: str) -> Iterator[None]:
-    """Has the default take kernels, and Mosaic keep to the instructions of this GPU.
+    """Has Mosaic keep to the instructions of this GPU.
 
     Mosaic would ask the default device, which also cannot run those of a newer one.
     """
     capability = hardware.GENERATIONS[name].capability
     own = utils._infer_arch() if jax.default_backend() == "gpu" else capability
-    with (
-        mock.patch.object(hardware, "CHECKED", {capability}),
-        mock.patch.object(utils, "_infer_arch", lambda: min(own, capability)),
-    ):
+    with mock.patch.object(utils, "_infer_arch", lambda: min(own, capability)):
         yield
 
 

@@ -16,6 +16,10 @@ class Gpu:
     is_assumed: bool = False
 
     @property
+    def is_known(self) -> bool:
+        return any(self.capability == gpu.capability for gpu in GENERATIONS.values())
+
+    @property
     def resident_blocks(self) -> int:
         """So many surely run at once. An export may meet a MIG slice of 16 multiprocessors."""
         return 16 if self.is_assumed else self.multiprocessors
@@ -41,8 +45,9 @@ class Gpu:
         return self.capability == HOPPER
 
 
-# A GPU of each compute capability that the kernels are compiled for, with the shared memory
+# A GPU of each compute capability on which the default takes kernels, with the shared memory
 # that NVIDIA's guides give. All have 64K registers in a multiprocessor, and up to 255 for a thread.
+# Another joins once the `gpu` tests and the sanitizers pass with its instructions and limits.
 GENERATIONS = {
     "A100": Gpu(AMPERE, 108, 163 * 1024),
     "A10": Gpu((8, 6), 72, 99 * 1024),
@@ -51,9 +56,6 @@ GENERATIONS = {
     "B200": Gpu((10, 0), 148, 227 * 1024),
     "RTX5090": Gpu((12, 0), 170, 99 * 1024),
 }
-# The default takes a kernel on these alone. A capability joins once the `gpu` tests and the
-# sanitizers have passed with its instructions and limits.
-CHECKED = {AMPERE, (8, 6), HOPPER}
 # What a forced kernel is built for when the device is not known, as in an export.
 ANY_HOPPER = Gpu(HOPPER, 114, 227 * 1024, is_assumed=True)
 

@@ -68,7 +68,7 @@ def _unsupported_shape(job: Job, operands: Operands, gpu: hardware.Gpu) -> str |
 
 def preferred(job: Job, operands: Operands, wanted: Wanted, target: Target) -> bool:
     gpu = hardware.gpu_of(target)
-    if gpu is None or gpu.capability not in hardware.CHECKED:
+    if gpu is None or not gpu.is_known:
         return False
     if linear_sides(operands):
         if not tensor_cores.unsupported(job, operands, gpu):
