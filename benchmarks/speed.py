@@ -48,6 +48,7 @@ OURS = ["jaxloss", AS_A100, "XLA path"]
 PEERS = ["Optax", "tokamax", "PyTorch eager", "torch.compile", "Liger", "Cut Cross-Entropy"]
 COPY_BYTES = 2**31
 type Results = dict[str, dict[str, Result]]
+processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
 
 
 class Compiled(NamedTuple):
@@ -94,15 +95,19 @@ def compile_jax(tables: list[str], title: str, name: str) -> Compiled | None:
 def run_jax(tables: list[str], pattern: str) -> tuple[Results, str]:
     """Compiles everything before it times anything. Also tells the first job's compile times."""
     jobs, names = chosen(tables, pattern), [*OURS, "Optax", "tokamax", "matmuls"]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    alone = [(job.name, "Optax") for job in jobs if job.is_hot]
+    with processes() as pool:
         submit = partial(pool.submit, compile_jax, tables)
         first = {name: submit(jobs[0].name, name) for name in ("jaxloss", "Optax")}
         seconds = [f"{c.seconds:.1f} s for {k}" for k, v in first.items() if (c := v.result())]
-        pending = [{name: submit(job.name, name) for name in names} for job in jobs]
+        wanted = ((job.name, name) for job in jobs for name in names)
+        pending = {key: submit(*key) for key in wanted if key not in alone}
+    with processes(1) as pool:  # XLA picks matmuls by timing them, which a busy GPU spoils.
+        pending |= {key: pool.submit(compile_jax, tables, *key) for key in alone}
     importlib.import_module("jax.experimental.mosaic.gpu")  # A loaded kernel needs its runtime.
     results = {}
-    for job, futures in zip(jobs, pending, strict=True):
-        steps = {name: step for name, future in futures.items() if (step := future.result())}
+    for job in jobs:
+        steps = {name: step for name in names if (step := pending[job.name, name].result())}
         arrays, load = inputs.draw(job.inputs), serialize_executable.deserialize_and_load
         calls = {name: partial(load(*step.serialised), *arrays) for name, step in steps.items()}
         checks = {
@@ -175,7 +180,7 @@ def times_and_memory(jobs: list[Job], results: Results, copy_time: float | None)
 
 def in_a_process(function: Callable, *arguments: Any) -> Any:
     """So that one library's allocator does not starve the other."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with processes(1) as pool:
         return pool.submit(function, *arguments).result()
 
 
